@@ -1,0 +1,74 @@
+"""A multi-host TPU slice that feels like one machine in a Jupyter notebook."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tpunb.errors import (
+    CellError,
+    ClusterError,
+    HostLostError,
+    OutOfStepError,
+    ReservationError,
+    ShapeError,
+    TpunbError,
+)
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from tpunb.client.cluster import Cluster, connect
+    from tpunb.client.current import current
+    from tpunb.client.results import CellResult, HostResult, PerHost
+    from tpunb.client.slice import Slice
+    from tpunb.hardware.parsing import parse_shape
+    from tpunb.hardware.shapes import Shape
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CellError",
+    "CellResult",
+    "Cluster",
+    "ClusterError",
+    "HostLostError",
+    "HostResult",
+    "OutOfStepError",
+    "PerHost",
+    "ReservationError",
+    "Shape",
+    "ShapeError",
+    "Slice",
+    "TpunbError",
+    "connect",
+    "current",
+    "parse_shape",
+]
+
+# Lazy, because the cluster receives this file without the notebook side's modules.
+_LAZY_EXPORTS = {
+    "CellResult": "client.results",
+    "Cluster": "client.cluster",
+    "HostResult": "client.results",
+    "PerHost": "client.results",
+    "Shape": "hardware.shapes",
+    "Slice": "client.slice",
+    "connect": "client.cluster",
+    "current": "client.current",
+    "parse_shape": "hardware.parsing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_EXPORTS:
+        raise AttributeError(f"module 'tpunb' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tpunb.{_LAZY_EXPORTS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    importlib.import_module("tpunb.magics").register(shell)

@@ -1,0 +1,3 @@
+from tpunb.cli import main
+
+main(prog_name="tpunb")

@@ -1,0 +1,135 @@
+"""The `tpunb` command."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tpunb
+from tpunb.errors import TpunbError
+
+_TUTORIALS_FOLDER = "tpunb-tutorials"
+_FIRST_TUTORIAL = "01_first_slice.ipynb"
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except TpunbError as error:
+            click.echo(f"{type(error).__name__}: {error}", err=True)
+            context.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(tpunb.__version__)
+def main() -> None:
+    """A multi-host TPU slice that feels like one machine in a Jupyter notebook."""
+
+
+@main.command(context_settings={"ignore_unknown_options": True})
+@click.argument("lab_options", nargs=-1, type=click.UNPROCESSED)
+def lab(lab_options: tuple[str, ...]) -> None:
+    """Open JupyterLab on the first tutorial. Options go to JupyterLab."""
+    first = _offer_tutorials() / _FIRST_TUTORIAL
+    as_root = ["--allow-root"] if os.geteuid() == 0 else []
+    url = f"--LabApp.default_url=/lab/tree/{first.as_posix()}"
+    # The default kernel is whichever `python` comes first.
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", url, *as_root, *lab_options])
+
+
+def _offer_tutorials() -> Path:
+    """The tutorials' folder below this one. A copy that the user has is never overwritten."""
+    package = Path(tpunb.__file__).resolve().parent
+    source = package / "notebooks"
+    if not source.is_dir():  # a checkout
+        source = package.parent / "notebooks"
+        if source.is_relative_to(Path.cwd()):
+            return source.relative_to(Path.cwd())
+    folder = Path(_TUTORIALS_FOLDER)
+    try:
+        folder.mkdir(exist_ok=True)
+        for tutorial in source.glob("*.ipynb"):
+            if not (folder / tutorial.name).exists():
+                shutil.copyfile(tutorial, folder / tutorial.name)
+    except OSError as error:
+        raise TpunbError(
+            f"Cannot copy the tutorials to {folder.absolute()}: {error.strerror}.",
+            "Run tpunb lab in a folder that you can write to.",
+        ) from None
+    click.echo(f"The tutorials are in {folder.absolute()}.")
+    return folder
+
+
+@main.command()
+@click.argument("shapes", nargs=-1)
+@click.option("--stop", is_flag=True, help="End the emulator and the slices held on it.")
+def emulate(shapes: tuple[str, ...], stop: bool) -> None:
+    """Start an emulator with just these slices, such as 4x4:v6e. It stays until --stop."""
+    from tpunb.client.stages import StageLog
+    from tpunb.clusters.emulator import lifecycle
+    from tpunb.clusters.emulator.target import start_fixed
+    from tpunb.hardware.parsing import parse_shapes
+
+    if stop == bool(shapes):
+        raise click.UsageError("Give either shapes, like 4x4:v6e, or --stop.")
+    if stop:
+        click.echo("Stopped the emulator." if lifecycle.stop() else "No emulator is running.")
+        return
+    said: set[str] = set()
+
+    def say_once(stages: list[Any]) -> None:
+        if stages[-1].name not in said:
+            said.add(stages[-1].name)
+            click.echo(f"{stages[-1].name}…")
+
+    record = start_fixed(parse_shapes(shapes), StageLog(say_once))
+    click.echo(
+        f"Emulating {', '.join(record.fixed_shapes or [])} until: tpunb emulate --stop\n"
+        f"Notebooks reach it as local. To use it as any other cluster, at {record.url}:\n"
+        f"  export RAY_AUTH_TOKEN_PATH={record.token_path}"
+    )
+
+
+@main.command()
+@click.option("--cluster", help="By default TPUNB_CLUSTER or local, and wherever you hold slices.")
+def status(cluster: str | None) -> None:
+    """Show the slices and who holds them."""
+    from tpunb.client import registry
+    from tpunb.client.overview import describe_cluster
+    from tpunb.clusters.resolve import resolve_target
+
+    chosen = resolve_target(cluster).name
+    others = [] if cluster else [record.target for record in registry.all_records()]
+    failed = False
+    for target in dict.fromkeys([chosen, *others]):
+        try:
+            with tpunb.connect(target) as connected:
+                click.echo(describe_cluster(connected))
+        except TpunbError as error:
+            click.echo(f"{type(error).__name__}: {error}", err=True)
+            failed |= target == chosen
+    sys.exit(int(failed))
+
+
+@main.command()
+@click.argument("name")
+@click.option("--cluster", help="Needed only if you hold that name on several.")
+def release(name: str, cluster: str | None) -> None:
+    """Give back the slice that you hold as NAME."""
+    from tpunb.client.names import slice_name
+    from tpunb.client.notebook import release_by_name
+    from tpunb.clusters.resolve import resolve_target
+
+    if cluster:
+        with tpunb.connect(cluster) as connected:
+            connected.release(name)
+        click.echo(f"Released {slice_name(name)}.")
+    else:
+        click.echo(release_by_name(slice_name(name), resolve_target(None).name))

@@ -1,0 +1,1 @@
+"""Cluster and Slice: the Python API."""

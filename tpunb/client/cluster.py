@@ -1,0 +1,210 @@
+"""A Ray cluster on which slices can be reserved."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from filelock import Timeout
+
+from tpunb import settings
+from tpunb.client import job, registry
+from tpunb.client.names import slice_name, slug
+from tpunb.client.options import Duration, Env, check_slice_count, reserve_request
+from tpunb.client.registry import SliceRecord
+from tpunb.client.slice import Slice
+from tpunb.client.stages import print_long_waits
+from tpunb.clusters.resolve import resolve_target
+from tpunb.clusters.slice_jobs import SliceJob, slice_job
+from tpunb.clusters.target import OnStage, Target
+from tpunb.errors import ReservationError, TpunbError, stopped
+from tpunb.hardware.inventory import ClusterSlice, choose_free, find_slices
+from tpunb.hardware.parsing import parse_shape
+from tpunb.hardware.shapes import Shape
+from tpunb.protocol import messages as m
+
+_DRIVER_STAGE = "Starting the slice's driver"
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A slice that somebody holds. `status` is known only to its holder."""
+
+    job: SliceJob
+    age_s: float
+    status: m.Status | None
+
+
+def connect(target: str | None = None) -> Cluster:
+    """`local` for the emulator, or a Ray dashboard's address. By default TPUNB_CLUSTER, or local."""
+    resolved = resolve_target(target)
+    resolved.check()
+    return Cluster(resolved)
+
+
+class Cluster:
+    """Made by `tpunb.connect`. Leaving a `with` block disconnects; it releases nothing."""
+
+    def __init__(self, target: Target) -> None:
+        self.name = target.name
+        self._target = target
+        self._attached: dict[str, Slice] = {}
+
+    def __repr__(self) -> str:
+        return f"<Cluster {self.name}>"
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._attached:
+            self._attached.popitem()[1].detach()
+
+    def reserve(
+        self,
+        *shape: str | Shape,
+        slices: int = 1,
+        name: str | None = None,
+        wait: Duration = "30m",
+        idle: Duration | None = None,
+        env: Env = (),
+        on_stage: OnStage | None = None,
+    ) -> Slice:
+        """Reserves whole slices and starts JAX on them, or reattaches to those held as `name`.
+
+        `idle` is an hour unless given. `env` is a mapping, or names to forward from this process.
+        """
+        wanted = parse_shape(*map(str, shape))
+        check_slice_count(slices)
+        name = slice_name(name)
+        request = reserve_request(wait, idle, env)
+        on_stage = on_stage or print_long_waits()
+        new: SliceRecord | None = None
+        try:
+            with _locked_name(self.name, name, on_stage):
+                if record := self._live_record(name):
+                    check_same_shape(record.name, record.shape, record.slices, wanted, slices)
+                else:
+                    record = new = _new_record(self.name, name, wanted, slices)
+                    self._submit(new, wanted, on_stage)
+            held = self._attach(record, lambda: on_stage(_DRIVER_STAGE, ""))
+            held._follow(request, on_stage)
+            return held
+        except BaseException as error:
+            if new:
+                self._abandon(new)
+            if isinstance(error, KeyboardInterrupt):
+                raise stopped(f"Stopped.{' Nothing is held.' if new else ''}") from None
+            raise
+
+    def release(self, name: str) -> None:
+        """Gives back the slice that this user holds as `name`."""
+        name = slice_name(name)
+        record = self._live_record(name)
+        if record is None:
+            mine = [r.name for r in registry.all_records() if r.target == self.name]
+            raise ReservationError(
+                f"You hold no slice named {name} on {self.name} from this machine.",
+                f"You hold: {', '.join(mine)}." if mine else "%tpu_status lists who holds what.",
+            )
+        self._end(record)
+
+    def slices(self) -> list[ClusterSlice]:
+        """The physical slices that the cluster has now, and who holds each."""
+        api = self._target.api()
+        return find_slices(api.nodes()) if api else []
+
+    def holdings(self) -> list[Holding]:
+        """Every user's tpunb slices here."""
+        api = self._target.api()
+        holdings = []
+        for live in api.live_jobs() if api else []:
+            if found := slice_job(live):
+                holdings.append(Holding(found, time.time() - live.started_at, self._status(found)))
+        return sorted(holdings, key=lambda holding: (holding.job.owner, holding.job.name))
+
+    def _status(self, found: SliceJob) -> m.Status | None:
+        record = registry.find(self.name, found.name)
+        if record and record.job_id == found.job_id:
+            with contextlib.suppress(TpunbError):
+                return self._attach(record, lambda: None).status()
+        return None
+
+    def _live_record(self, name: str) -> SliceRecord | None:
+        record = registry.find(self.name, name)
+        if record and job.why_gone(self._target, record):
+            registry.forget(record)
+            return None
+        return record
+
+    def _submit(self, record: SliceRecord, shape: Shape, on_stage: OnStage) -> None:
+        with self._target.provide(record.job_id, shape, record.slices, on_stage) as api:
+            on_stage(_DRIVER_STAGE, "")
+            choose_free(find_slices(api.nodes()), shape, record.slices)  # raises if it never can
+            registry.save(record)
+            described = SliceJob(record.job_id, record.name, settings.owner(), shape, record.slices)
+            job.submit(api, described, record.secret)
+
+    def _attach(self, record: SliceRecord, tick: job.Tick) -> Slice:
+        held = self._attached.get(record.name)
+        if held is None or held.job_id != record.job_id:
+            url = job.find_driver(self._target, record, tick)
+            held = self._attached[record.name] = Slice(self._target, record, url)
+        return held
+
+    def _abandon(self, record: SliceRecord) -> None:
+        # If the cluster cannot be reached now, the driver ends itself for want of a client.
+        with contextlib.suppress(TpunbError):
+            self._end(record)
+
+    def _end(self, record: SliceRecord) -> None:
+        held = self._attached.pop(record.name, None)
+        if held and held.job_id == record.job_id:
+            held.release()
+        else:
+            if api := self._target.api():
+                job.stop(api, record.job_id)
+            registry.forget(record)
+
+
+def check_same_shape(name: str, held: str, held_count: int, wanted: Shape, count: int) -> None:
+    if (held, held_count) != (str(wanted), count):
+        holds = held if held_count == 1 else f"{held_count} × {held}"
+        asks = str(wanted) if count == 1 else f"{count} × {wanted}"
+        raise ReservationError(
+            f"The slice {name} is held already, as {holds}.",
+            f"To swap it for {asks}, run %tpu_release {name} first; its variables go with it.",
+            "To hold both, give the new one a --name.",
+        )
+
+
+def _new_record(target: str, name: str, shape: Shape, slices: int) -> SliceRecord:
+    return SliceRecord(
+        target=target,
+        name=name,
+        job_id=f"tpunb-{slug(name, 60)}-{secrets.token_hex(4)}",
+        secret=secrets.token_urlsafe(32),
+        shape=str(shape),
+        slices=slices,
+        notebook=settings.notebook_path(),
+    )
+
+
+@contextlib.contextmanager
+def _locked_name(target: str, name: str, on_stage: OnStage) -> Iterator[None]:
+    lock = registry.name_lock(target, name)
+    try:
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=0.25)
+            except Timeout:
+                on_stage("Waiting for another notebook", f"it is reserving {name} too")
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,231 @@
+"""A WebSocket to a slice's driver. All I/O runs on one background thread; callers just wait."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import functools
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+
+import aiohttp
+
+from tpunb.client import job
+from tpunb.client.registry import SliceRecord
+from tpunb.errors import ClusterError, TpunbError, error_named
+from tpunb.protocol import messages as m
+from tpunb.protocol import wire
+
+_RECONNECT_S = 60
+_HEARTBEAT_S = 20
+_TICK_S = 0.1
+
+# Why the driver's job is over, or None if it lives or the cluster does not say.
+Diagnose = Callable[[], TpunbError | None]
+
+
+@functools.cache
+def _io_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="tpunb-io", daemon=True).start()
+    return loop
+
+
+class Call:
+    """A request in flight. Its events are read by the thread that made it."""
+
+    def __init__(self, body: m.RequestBody) -> None:
+        self.id = uuid.uuid4().hex
+        self.data = wire.encode(m.Request(id=self.id, body=body))
+        # Kept apart from the events, so that a KeyboardInterrupt cannot lose it.
+        self._outcome: m.Reply | TpunbError | None = None
+        self._events: queue.SimpleQueue[m.Output | m.Stage | None] = queue.SimpleQueue()
+
+    @property
+    def is_settled(self) -> bool:
+        return self._outcome is not None
+
+    def deliver(self, event: m.Output | m.Stage) -> None:
+        self._events.put(event)
+
+    def settle(self, outcome: m.Reply | TpunbError) -> None:
+        self._outcome = outcome
+        self._events.put(None)
+
+    def events(self) -> Iterator[m.Output | m.Stage | None]:
+        """Events until the reply, with a None at least every tenth of a second."""
+        while self._outcome is None or not self._events.empty():
+            try:
+                yield self._events.get(timeout=_TICK_S)
+            except queue.Empty:
+                yield None
+
+    def reply(self, timeout_s: float = float("inf")) -> m.Reply:
+        deadline = time.monotonic() + timeout_s
+        for _ in self.events():
+            if time.monotonic() > deadline and self._outcome is None:
+                raise ClusterError(
+                    f"The slice's driver did not answer in {timeout_s:g} s.",
+                    "Check the network and the Ray head, then try again.",
+                )
+        match self._outcome:
+            case TpunbError():
+                raise self._outcome.with_traceback(None)
+            case m.Failure(kind=kind, message=message):
+                raise error_named(kind, message)
+        assert self._outcome is not None
+        return self._outcome
+
+
+class Connection:
+    """Connects on first use, and resumes after a drop without losing or repeating anything."""
+
+    def __init__(self, url: str, channel: str, record: SliceRecord, diagnose: Diagnose) -> None:
+        self._url = url + wire.channel_path(record.job_id, channel)
+        self._channel, self._record, self._diagnose = channel, record, diagnose
+        self._calls: dict[str, Call] = {}
+        self._outgoing: asyncio.Queue[Call] = asyncio.Queue()
+        self._next_seq: int | None = None
+        self._task: asyncio.Task[None] | None = None
+        self.ended: TpunbError | None = None
+
+    def send(self, call: Call) -> Call:
+        _io_loop().call_soon_threadsafe(self._enqueue, call)
+        return call
+
+    def ask(self, body: m.RequestBody, timeout_s: float = float("inf")) -> m.Reply:
+        return self.send(Call(body)).reply(timeout_s)
+
+    def close(self) -> None:
+        """Fails the calls in flight. A later call connects again."""
+        closing = asyncio.run_coroutine_threadsafe(self._close(), _io_loop())
+        with contextlib.suppress(concurrent.futures.TimeoutError):
+            closing.result(2)
+
+    async def _close(self) -> None:
+        if task := self._task:
+            task.cancel()
+            await asyncio.wait([task])
+
+    def _enqueue(self, call: Call) -> None:
+        if self.ended:
+            call.settle(self.ended)
+            return
+        self._calls[call.id] = call
+        self._outgoing.put_nowait(call)
+        if self._task is None:
+            self._task = asyncio.create_task(self._run())
+            atexit.register(self.close)
+
+    async def _run(self) -> None:
+        failure: TpunbError = ClusterError("The connection to the slice was closed.")
+        try:
+            async with aiohttp.ClientSession() as session:
+                await self._stay_connected(session)
+        except TpunbError as error:
+            failure = error
+        finally:
+            atexit.unregister(self.close)
+            calls, self._calls, self._task, self._next_seq = self._calls, {}, None, None
+            for call in calls.values():
+                call.settle(self.ended or failure)
+
+    async def _stay_connected(self, session: aiohttp.ClientSession) -> None:
+        while self._calls:
+            ws = await self._connect(session)
+            sender = asyncio.create_task(self._send_requests(ws))
+            try:
+                async for message in ws:
+                    if message.type == aiohttp.WSMsgType.BINARY:
+                        self._receive(wire.decode(message.data, m.Event))
+            finally:
+                sender.cancel()
+                await ws.close()
+            if ws.close_code == aiohttp.WSCloseCode.MESSAGE_TOO_BIG:
+                raise ClusterError("The driver refused a message as too large.")
+
+    async def _connect(self, session: aiohttp.ClientSession) -> aiohttp.ClientWebSocketResponse:
+        headers = {
+            "Authorization": f"Bearer {self._record.secret}",
+            wire.VERSION_HEADER: str(wire.VERSION),
+            **({} if self._next_seq is None else {wire.NEXT_SEQ_HEADER: str(self._next_seq)}),
+        }
+        deadline = time.monotonic() + _RECONNECT_S
+        warned = False
+        while True:
+            try:
+                heartbeat = _HEARTBEAT_S if self._channel == wire.CONTROL else None
+                connecting = session.ws_connect(
+                    self._url, headers=headers, heartbeat=heartbeat, max_msg_size=0
+                )
+                ws = await asyncio.wait_for(connecting, 10)
+                if warned:
+                    self._tell_callers("")
+                return ws
+            except aiohttp.WSServerHandshakeError as error:
+                _raise_if_refused(error)
+            except (aiohttp.ClientError, OSError, TimeoutError):
+                pass
+            self.ended = await asyncio.to_thread(self._diagnose)
+            if self.ended or time.monotonic() > deadline:
+                raise self.ended or ClusterError(
+                    f"No contact with the slice's driver for {_RECONNECT_S} s.",
+                    "The slice may still be held, and a cell may still be running on it. "
+                    "Check the network, then try again.",
+                )
+            warned = True
+            self._tell_callers("The connection to the slice dropped. Reconnecting.")
+            await asyncio.sleep(0.5)
+
+    async def _send_requests(self, ws: aiohttp.ClientWebSocketResponse) -> None:
+        # All that is unanswered goes again. The driver knows a repeat by its id.
+        self._outgoing = outgoing = asyncio.Queue()
+        for call in self._calls.values():
+            outgoing.put_nowait(call)
+        with contextlib.suppress(ConnectionError, aiohttp.ClientError):
+            while True:
+                await ws.send_bytes((await outgoing.get()).data)
+
+    def _receive(self, event: m.Event) -> None:
+        if event.seq is not None:
+            if self._next_seq is not None and event.seq > self._next_seq:
+                self._tell_callers("Some output was lost while disconnected.", lasting=True)
+            self._next_seq = event.seq + 1
+        match event.body:
+            case m.Hello(next_seq=next_seq):
+                self._next_seq = next_seq
+            case m.Ended(reason=reason):
+                self.ended = job.ended_error(self._record, reason)
+                raise self.ended
+            case m.Stage():
+                for call in self._calls.values():
+                    call.deliver(event.body)
+            case m.Failure(kind=kind, message=message) if event.request is None:
+                raise error_named(kind, message)
+            case m.Output():
+                if event.request in self._calls:
+                    self._calls[event.request].deliver(event.body)
+            case _:
+                if event.request in self._calls:
+                    self._calls.pop(event.request).settle(event.body)
+
+    def _tell_callers(self, text: str, lasting: bool = False) -> None:
+        for call in self._calls.values():
+            call.deliver(m.Output(pieces=[m.Note(text=text, lasting=lasting)]))
+
+
+def _raise_if_refused(error: aiohttp.WSServerHandshakeError) -> None:
+    remedy = "Give the slice back with %tpu_release, which works regardless, and reserve again."
+    if error.status == 401:
+        raise ClusterError("The slice's driver refused this notebook's secret.", remedy) from None
+    if error.status == 426:
+        theirs = (error.headers or {}).get(wire.VERSION_HEADER)
+        raise ClusterError(
+            f"The slice's driver speaks protocol {theirs}, and this tpunb speaks {wire.VERSION}.",
+            f"Another version of tpunb reserved it. {remedy}",
+        ) from None

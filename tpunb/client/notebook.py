@@ -1,0 +1,85 @@
+"""One notebook's choices: which cluster it uses, and which slice its cells go to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tpunb.client import registry
+from tpunb.client.cluster import Cluster, connect
+from tpunb.client.current import in_use
+from tpunb.client.names import slice_name
+from tpunb.client.slice import Slice
+from tpunb.clusters.resolve import resolve_target
+from tpunb.errors import ClusterError, TpunbError
+
+# The last %tpu_connect's failure. Until one succeeds, nothing falls back to another cluster.
+_failed_connect: list[TpunbError] = []
+
+
+def cluster_in_use() -> Cluster:
+    if _failed_connect:
+        raise ClusterError(
+            "The last %tpu_connect failed, so no cluster is chosen.",
+            str(_failed_connect[0]),
+            "Run %tpu_connect again, or %tpu_connect local for the emulator.",
+        )
+    in_use.cluster = in_use.cluster or connect()
+    return in_use.cluster
+
+
+def switch_cluster(target: str) -> str:
+    try:
+        cluster = connect(target)
+    except TpunbError as error:
+        _failed_connect[:] = [error]
+        raise
+    _failed_connect.clear()
+    lines = [f"Connected to {cluster.name}."]
+    if cluster.name == "local":
+        lines = ["Using the emulator, which starts with the first %tpu_slice."]
+    if in_use.cluster is None or in_use.cluster.name != cluster.name:
+        if (held := in_use.slice) and held.is_held():
+            lines.append(
+                f"{held.name} is still held on {held.cluster_name}. "
+                f"Give it back with: %tpu_release {held.name}"
+            )
+        if in_use.cluster:
+            in_use.cluster.close()
+        in_use.cluster, in_use.slice = cluster, None
+    return "\n".join(lines)
+
+
+def reserve(*shape: str, name: str | None = None, **options: Any) -> Slice:
+    cluster = cluster_in_use()
+    if name is None and in_use.slice and in_use.slice.is_held():
+        name = in_use.slice.name  # never a second slice by accident
+    in_use.slice = cluster.reserve(*shape, name=name, **options)
+    return in_use.slice
+
+
+def release(name: str | None) -> str:
+    held = in_use.slice
+    if held and (name is None or slice_name(name) == held.name):
+        held.release()
+        in_use.slice = None
+        return f"Released {held.name}."
+    target = in_use.cluster.name if in_use.cluster else resolve_target(None).name
+    # After a kernel restart, the notebook's slice is still held under its default name.
+    if name is None and registry.find(target, slice_name(None)) is None:
+        return "This notebook holds no slice."
+    return release_by_name(slice_name(name), target)
+
+
+def release_by_name(name: str, preferred_target: str) -> str:
+    """Looks on the preferred cluster first, and then wherever else this user holds that name."""
+    targets = [record.target for record in registry.all_records() if record.name == name]
+    if preferred_target in targets or not targets:
+        targets = [preferred_target]
+    if len(targets) > 1:
+        raise ClusterError(
+            f"You hold a slice named {name} on {' and on '.join(targets)}.",
+            "Choose the cluster first.",
+        )
+    with connect(targets[0]) as cluster:
+        cluster.release(name)
+    return f"Released {name}."

@@ -1,0 +1,187 @@
+"""A held slice."""
+
+from __future__ import annotations
+
+import contextlib
+import keyword
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tpunb.client import job, registry
+from tpunb.client.cells import OnOutput, follow_cell, raise_for_outcome
+from tpunb.client.connection import Call, Connection
+from tpunb.client.options import Duration
+from tpunb.client.registry import SliceRecord
+from tpunb.client.results import CellResult, PerHost
+from tpunb.client.stages import follow_stages, print_long_waits
+from tpunb.clusters.target import OnStage, Target
+from tpunb.errors import CellError, ClusterError, TpunbError, stopped
+from tpunb.hardware.parsing import parse_shape
+from tpunb.hostsets import parse_hosts
+from tpunb.protocol import messages as m
+from tpunb.protocol import wire
+from tpunb.protocol.values import dump_value, load_value
+from tpunb.units import format_bytes, parse_duration
+
+_ANSWER_S = 10
+
+
+class Slice:
+    """Made by `Cluster.reserve`. Leaving a `with` block releases it."""
+
+    def __init__(self, target: Target, record: SliceRecord, driver_url: str) -> None:
+        self.name = record.name
+        self.shape = parse_shape(record.shape)
+        self.slices = record.slices
+        self.cluster_name = target.name
+        self.job_id = record.job_id
+        self.hosts: list[m.HostInfo] = []  # by jax.process_index()
+        self._target, self._record = target, record
+        self._control = Connection(driver_url, wire.CONTROL, record, self._diagnose)
+        self._bulk = Connection(driver_url, wire.BULK, record, self._diagnose)
+        self._overflow_path: str | None = None
+
+    def __repr__(self) -> str:
+        emulated = ", emulated" if self.emulated else ""
+        count = f"{self.slices} × " if self.slices > 1 else ""
+        return f"<Slice {self.name}: {count}{self.shape} on {self.cluster_name}{emulated}>"
+
+    def __enter__(self) -> Slice:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    @property
+    def emulated(self) -> bool:
+        return any(host.emulated for host in self.hosts)
+
+    def is_held(self) -> bool:
+        """False once the slice has ended. One that cannot be reached may still be held."""
+        return not (self._control.ended or self._diagnose())
+
+    def run(
+        self,
+        code: str,
+        *,
+        hosts: str | int | Iterable[int] | None = None,
+        timeout: Duration | None = None,
+        on_output: OnOutput | None = None,
+        label: str | None = None,
+        first_line: int = 1,
+    ) -> CellResult:
+        """Runs `code` on every host, or on `hosts`. Raises CellError if any host raises.
+
+        `on_output` gets the merged output as it arrives. Tracebacks call the code `label`, and
+        count its lines from `first_line`.
+        """
+        if (size := len(code.encode(errors="backslashreplace"))) > wire.MAX_CODE_BYTES:
+            raise CellError(
+                f"The cell is {format_bytes(size)}, over the limit of "
+                f"{format_bytes(wire.MAX_CODE_BYTES)}.",
+                "Send data with push, not as source text.",
+            )
+        timeout_s = None
+        if timeout is not None:
+            timeout_s = parse_duration(timeout, "--timeout", bare_is_seconds=True)
+            if timeout_s == 0:
+                raise TpunbError(
+                    "--timeout 0 would stop the cell at once.", "Leave it out for none."
+                )
+        request = m.Run(
+            code=code,
+            hosts=None if hosts is None else parse_hosts(hosts, len(self.hosts)),
+            timeout_s=timeout_s,
+            label=label,
+            first_line=first_line,
+        )
+        finished, result = follow_cell(self._control, request, on_output)
+        self._overflow_path = result.overflow_path or self._overflow_path
+        raise_for_outcome(request, finished, result)
+        return result
+
+    def push(self, /, **values: Any) -> None:
+        """Sets variables on every host. Takes plain data and NumPy arrays."""
+        for name in values:
+            if not name.isidentifier() or keyword.iskeyword(name):
+                raise TpunbError(f"{name!r} cannot name a variable.")
+        self._transfer(m.Push(values=dump_value(values)))
+
+    def pull(self, name: str) -> Any:
+        """A variable's value, or a PerHost if it differs between hosts."""
+        reply = self._transfer(m.Pull(name=name))
+        assert isinstance(reply, m.Pulled)
+        if len(reply.variants) == 1:
+            return load_value(reply.variants[0][1])
+        by_host = sorted((host, data) for hosts, data in reply.variants for host in hosts)
+        return PerHost((host, load_value(data)) for host, data in by_host)
+
+    def save_overflow(self, path: str | os.PathLike[str]) -> Path:
+        """Copies here the output that the latest cell to pass the limit did not show."""
+        if self._overflow_path is None:
+            raise TpunbError("No cell's output has passed the limit.")
+        with contextlib.ExitStack() as stack:
+            file = None
+            while True:
+                offset = file.tell() if file else 0
+                chunk = self._transfer(m.ReadOverflow(path=self._overflow_path, offset=offset))
+                assert isinstance(chunk, m.Chunk)
+                file = file or stack.enter_context(open(path, "wb"))
+                if not file.write(chunk.data):
+                    return Path(path)
+
+    def status(self) -> m.Status:
+        """Does not count as activity."""
+        status = self._control.ask(m.GetStatus(), _ANSWER_S)
+        assert isinstance(status, m.Status)
+        self.hosts = status.hosts
+        return status
+
+    def restart(self, *, clear: bool = False, on_stage: OnStage | None = None) -> None:
+        """Starts fresh kernels on the same slice, and ends the processes that cells started."""
+        if not clear:
+            raise TpunbError(
+                "A restart cannot keep variables, so nothing was restarted.",
+                "To drop them, run %tpu_restart --clear, or restart(clear=True).",
+            )
+        try:
+            self._follow(m.Restart(), on_stage or print_long_waits())
+        except KeyboardInterrupt:
+            raise stopped("The restart goes on, and the next cell will wait for it.") from None
+
+    def release(self) -> None:
+        """Gives the slice back and waits until its chips are free. Twice is harmless."""
+        if not self._control.ended:
+            # The driver answers by ending, which raises. If it cannot be asked, Ray ends it.
+            with contextlib.suppress(TpunbError):
+                self._control.ask(m.Release(), _ANSWER_S)
+        if (api := self._target.api()) and not (
+            self._control.ended and job.wait_for_end(api, self.job_id)
+        ):
+            job.stop(api, self.job_id)
+        registry.forget(self._record)
+        self.detach()
+        self._control.ended = self._control.ended or job.ended_error(
+            self._record, "it was released"
+        )
+
+    def detach(self) -> None:
+        """Disconnects and leaves the slice held."""
+        self._control.close()
+        self._bulk.close()
+
+    def _follow(self, request: m.Reserve | m.Restart, on_stage: OnStage) -> None:
+        self.hosts = follow_stages(self._control.send(Call(request)), on_stage).hosts
+
+    def _transfer(self, request: m.RequestBody) -> m.Reply:
+        if self._control.ended:
+            raise self._control.ended.with_traceback(None)
+        return self._bulk.ask(request)
+
+    def _diagnose(self) -> TpunbError | None:
+        try:
+            return job.why_gone(self._target, self._record)
+        except ClusterError:
+            return None

@@ -1,0 +1,1 @@
+"""Where Ray is: the emulator, or an address."""

@@ -1,0 +1,99 @@
+"""The emulator, as a place to reserve slices."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+from collections.abc import Iterator
+
+from tpunb.clusters.emulator import lifecycle
+from tpunb.clusters.emulator.record import EmulatorRecord, emulator_file, read_record
+from tpunb.clusters.ray_api import RayApi
+from tpunb.clusters.target import OnStage, Target
+from tpunb.errors import ClusterError, error_named
+from tpunb.hardware.shapes import Shape
+
+_TICK_S = 0.25
+
+
+class EmulatorTarget(Target):
+    name = "local"
+
+    def check(self) -> None:
+        """It starts on first use."""
+
+    def api(self) -> RayApi | None:
+        record = read_record()
+        return (
+            _api(record) if record and record.is_running() and record.ready_path.exists() else None
+        )
+
+    @contextlib.contextmanager
+    def provide(self, job_id: str, shape: Shape, count: int, on_stage: OnStage) -> Iterator[RayApi]:
+        claim = {"job_id": job_id, "shape": str(shape), "count": count}
+        # The open connection is the claim on the hosts, until the job takes over.
+        with _ask([shape] * count, False, claim, on_stage) as record:
+            yield _api(record)
+
+    def driver_routes(self, node_address: str, port: int) -> list[tuple[str, int]]:
+        return [("127.0.0.1", port)]
+
+
+def start_fixed(shapes: list[Shape], on_stage: OnStage) -> EmulatorRecord:
+    """An emulator that has just these slices, and stays until it is stopped."""
+    running = read_record()
+    if running and sorted(running.fixed_shapes or []) != sorted(map(str, shapes)):
+        if (api := EmulatorTarget().api()) and api.live_jobs():
+            raise ClusterError(
+                "An emulator is running already, and is in use.",
+                "Release its slices, or end it and them with: tpunb emulate --stop",
+            )
+        lifecycle.stop()
+    with _ask(shapes, True, {}, on_stage) as record:
+        return record
+
+
+def _api(record: EmulatorRecord) -> RayApi:
+    return RayApi(record.url, record.token_path.read_text(), str(record.token_path))
+
+
+@contextlib.contextmanager
+def _ask(
+    shapes: list[Shape], fixed: bool, claim: dict[str, object], on_stage: OnStage
+) -> Iterator[EmulatorRecord]:
+    for _ in range(2):  # the first may be an emulator that is just exiting
+        record, connection = lifecycle.connect_or_start(shapes, fixed)
+        with connection:
+            first_stage = (
+                "Finding emulated hosts" if record.ready_path.exists() else "Starting the emulator"
+            )
+            if _follow(connection, claim, (first_stage, ""), on_stage):
+                yield record
+                return
+    log = emulator_file("log")
+    last_lines = log.read_text(errors="replace").strip().splitlines()[-8:]
+    raise ClusterError("The emulator did not start.", *last_lines, f"The whole log is {log}.")
+
+
+def _follow(
+    connection: socket.socket, claim: dict[str, object], stage: tuple[str, str], on_stage: OnStage
+) -> bool:
+    """Relays the supervisor's progress. False if it went away."""
+    connection.settimeout(_TICK_S)
+    unread = b""
+    with contextlib.suppress(ConnectionError):
+        connection.sendall(json.dumps(claim).encode() + b"\n")
+        while True:
+            on_stage(*stage)
+            with contextlib.suppress(TimeoutError):
+                if not (data := connection.recv(1 << 16)):
+                    break
+                *lines, unread = (unread + data).split(b"\n")
+                for kind, *words in map(json.loads, lines):
+                    if kind == "ready":
+                        return True
+                    if kind == "error":
+                        raise error_named(*words)
+                    stage = (words[0], words[1])
+    return False

@@ -1,0 +1,42 @@
+"""How a slice's Ray job describes itself, to Ray's dashboard and to other tpunb users."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from tpunb.clusters.ray_api import Job
+from tpunb.errors import ShapeError
+from tpunb.hardware.parsing import parse_shape
+from tpunb.hardware.shapes import Shape
+
+
+@dataclass(frozen=True)
+class SliceJob:
+    job_id: str
+    name: str
+    owner: str
+    shape: Shape
+    slices: int
+
+    @property
+    def holder(self) -> str:
+        return f"{self.owner} ({self.name})"
+
+    def metadata(self) -> dict[str, str]:
+        return {
+            "tpunb.name": self.name,
+            "tpunb.owner": self.owner,
+            "tpunb.shape": str(self.shape),
+            "tpunb.slices": str(self.slices),
+        }
+
+
+def slice_job(job: Job) -> SliceJob | None:
+    """None for a job that holds no slice."""
+    with contextlib.suppress(KeyError, ValueError, ShapeError):
+        name, owner, shape, slices = (
+            job.metadata[f"tpunb.{key}"] for key in ("name", "owner", "shape", "slices")
+        )
+        return SliceJob(job.id, name, owner, parse_shape(shape), int(slices))
+    return None

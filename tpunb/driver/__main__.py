@@ -1,0 +1,45 @@
+"""The job's entry point: `python -m tpunb.driver`."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import os
+import signal
+
+import ray
+
+from tpunb.driver.reserve import Demand
+from tpunb.driver.server import Server
+from tpunb.driver.session import Session
+from tpunb.hardware.parsing import parse_shape
+from tpunb.protocol import wire
+
+
+async def serve(arguments: argparse.Namespace) -> None:
+    demand = Demand(parse_shape(arguments.shape), arguments.slices, arguments.job, arguments.holder)
+    session = Session(demand)
+    server = Server(session, arguments.job, arguments.secret_sha256)
+    address = ray.util.get_node_ip_address()
+    print(wire.listening_line(address, await server.listen(address)), flush=True)
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGTERM, session.end_soon, "its Ray job was stopped"
+    )
+    reason = await session.run_until_ended(lambda: server.clients)
+    print(wire.ended_line(reason), flush=True)
+    await server.close()
+    os._exit(0)  # everything is given back; Ray's exit hooks would only add seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    for option in ("--job", "--holder", "--shape", "--secret-sha256"):
+        parser.add_argument(option, required=True)
+    parser.add_argument("--slices", type=int, required=True)
+    arguments = parser.parse_args()
+    ray.init(address="auto", log_to_driver=False, logging_level="warning")
+    asyncio.run(serve(arguments))
+
+
+if __name__ == "__main__":
+    main()

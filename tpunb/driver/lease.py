@@ -1,0 +1,35 @@
+"""Judges how long a slice may stay held. Pure: the caller supplies the time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tpunb.units import format_duration
+
+DEFAULT_IDLE_S = 3600.0
+FIRST_CONTACT_S = 60
+ABANDONED_S = 10
+
+
+@dataclass
+class Lease:
+    last_client: float  # when a client was last connected, or the driver's start
+    asked: bool = False
+    held_since: float | None = None
+    last_activity: float = 0.0
+    idle_limit_s: float = DEFAULT_IDLE_S
+
+    def idle_left_s(self, now: float) -> float:
+        if self.held_since is None:
+            return self.idle_limit_s
+        return max(0.0, self.idle_limit_s - (now - max(self.held_since, self.last_activity)))
+
+    def expiry(self, now: float) -> str | None:
+        """Why the slice must go now, if it must."""
+        if self.held_since is not None:
+            idle = self.idle_left_s(now) == 0
+            return f"it was idle for {format_duration(self.idle_limit_s)}" if idle else None
+        alone_s = now - self.last_client
+        if self.asked:
+            return "its holder left while reserving" if alone_s >= ABANDONED_S else None
+        return f"nobody connected in {FIRST_CONTACT_S} s" if alone_s >= FIRST_CONTACT_S else None

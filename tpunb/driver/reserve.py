@@ -1,0 +1,149 @@
+"""Takes whole slices from Ray: all of them or none."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ray
+from packaging.version import Version
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from tpunb.driver.ray_state import live_nodes
+from tpunb.errors import ReservationError
+from tpunb.hardware import inventory
+from tpunb.hardware.inventory import SLICE_NAME_LABEL, WORKER_ID_LABEL, ClusterSlice
+from tpunb.hardware.shapes import Shape
+from tpunb.units import format_duration
+
+OnStage = Callable[[str, str], None]
+
+_CAN_PIN = Version(ray.__version__).release >= (2, 58)
+_POLL_S = 0.5
+_PLACEMENT_S = 10
+
+
+@dataclass(frozen=True)
+class Demand:
+    shape: Shape
+    count: int
+    job_id: str
+    holder: str
+
+
+class Reservation:
+    def __init__(self, demand: Demand) -> None:
+        self._demand = demand
+        self._groups: list[PlacementGroup] = []
+        self._attempts = 0
+        self.slices: list[ClusterSlice] = []
+
+    @property
+    def hosts_group(self) -> PlacementGroup:
+        """One bundle for each host, by slice and then by worker id."""
+        return self._groups[1]
+
+    async def acquire(self, wait_s: float, on_stage: OnStage) -> None:
+        shape, count = self._demand.shape, self._demand.count
+        deadline = time.monotonic() + wait_s
+        on_stage("Reserving the hosts", "")
+        while True:
+            slices = inventory.find_slices(await asyncio.to_thread(live_nodes))
+            if chosen := inventory.choose_free(slices, shape, count):
+                if await self._take(chosen):
+                    self.slices = chosen
+                    return
+                # A lost race: another slice may be free, whatever `wait_s` allows.
+                if time.monotonic() < deadline + _PLACEMENT_S:
+                    await asyncio.sleep(random.uniform(0, _POLL_S))
+                    continue
+            obstacles = inventory.describe_obstacles(slices, shape) or "Ray did not place it"
+            if time.monotonic() >= deadline:
+                raise ReservationError(
+                    f"No {shape} slice came free in {format_duration(wait_s)}: {obstacles}.",
+                    "Nothing is held. Wait longer with --wait, or ask for another shape.",
+                )
+            on_stage("Waiting for a free slice", obstacles)
+            await asyncio.sleep(_POLL_S)
+
+    async def is_intact(self) -> bool:
+        alive = {node.node_id for node in await asyncio.to_thread(live_nodes)}
+        held = {node.node_id for taken in self.slices for node in taken.nodes}
+        return bool(held) and held <= alive
+
+    def release(self) -> None:
+        self.slices = []
+        while self._groups:
+            remove_placement_group(self._groups.pop())
+
+    async def _take(self, chosen: list[ClusterSlice]) -> bool:
+        # The heads come first, in one group. Ray's own callers take a head before its hosts, so
+        # this keeps them off the slice, and two callers cannot end up with one head each.
+        self._attempts += 1
+        names = [
+            inventory.group_name(
+                self._demand.job_id, f"{role}-{self._attempts}", self._demand.holder
+            )
+            for role in ("heads", "hosts")
+        ]
+        for create, name in zip((_heads_group, _hosts_group), names, strict=True):
+            self._groups.append(create(chosen, name))
+            if not await self._placed(self._groups[-1], chosen, frozenset(names)):
+                self.release()
+                return False
+        return True
+
+    async def _placed(
+        self, group: PlacementGroup, chosen: list[ClusterSlice], own: frozenset[str]
+    ) -> bool:
+        wanted = {node.node_id for taken in chosen for node in taken.nodes}
+        deadline = time.monotonic() + _PLACEMENT_S
+        while not await asyncio.to_thread(group.wait, 1):
+            nodes = await asyncio.to_thread(live_nodes, own)
+            if time.monotonic() > deadline or any(n.holder for n in nodes if n.node_id in wanted):
+                return False
+        return True
+
+
+def _heads_group(chosen: list[ClusterSlice], name: str) -> PlacementGroup:
+    return placement_group(
+        [{taken.shape.ray_head_resource: 1} for taken in chosen],
+        name=name,
+        bundle_label_selector=[_pin(taken, 0) for taken in chosen],
+    )
+
+
+def _hosts_group(chosen: list[ClusterSlice], name: str) -> PlacementGroup:
+    first = chosen[0]
+    tpus = first.nodes[0].tpus
+    pins = [_pin(taken, worker_id) for taken in chosen for worker_id in range(taken.hosts)]
+    if not (_CAN_PIN and first.shape.known_to_ray):
+        bundles = [{"TPU": float(tpus)} for _ in pins]
+        return placement_group(bundles, "SPREAD", name=name, bundle_label_selector=pins)
+
+    from ray.util.tpu import slice_placement_group
+
+    group: PlacementGroup = slice_placement_group(
+        first.shape.topology,
+        first.shape.chip.ray_name,
+        resources_per_bundle={"TPU": tpus, "CPU": 0},  # a host with busy CPUs is still free
+        num_slices=len(chosen),
+        chips_per_vm=first.chips_per_host,
+        name=name,
+        bundle_label_selector=pins,
+        **(
+            {"tpu_resource_per_chip": tpus // first.chips_per_host}
+            if tpus > first.chips_per_host
+            else {}
+        ),
+    ).placement_group
+    return group
+
+
+def _pin(taken: ClusterSlice, worker_id: int) -> dict[str, str]:
+    labels = taken.nodes[worker_id].labels
+    pinned = (SLICE_NAME_LABEL, WORKER_ID_LABEL, inventory.TOPOLOGY_LABEL, inventory.POD_TYPE_LABEL)
+    return {label: labels[label] for label in pinned}

@@ -1,0 +1,134 @@
+"""The driver's WebSocket server. It checks the secret before it reads any message."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import socket
+from typing import Protocol
+
+from aiohttp import WSCloseCode, WSMsgType, web
+
+from tpunb.driver.journal import Journal
+from tpunb.errors import ClusterError
+from tpunb.protocol import wire
+from tpunb.protocol.messages import Event, Failure, Hello, Reply, Request
+
+_HEARTBEAT_S = 30
+
+
+class Handler(Protocol):
+    journal: Journal
+
+    async def handle(self, request: Request) -> Reply | None:
+        """The reply, or None where it goes through the journal."""
+
+
+class Server:
+    def __init__(self, handler: Handler, job_id: str, secret_sha256: str) -> None:
+        self._handler = handler
+        self._secret_sha256 = secret_sha256
+        self._senders: set[asyncio.Task[None]] = set()
+        self._answers: set[asyncio.Task[None]] = set()
+        app = web.Application()
+        channels = f"{{channel:{wire.CONTROL}|{wire.BULK}}}"
+        app.router.add_get(wire.channel_path(job_id, channels), self._serve)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+
+    @property
+    def clients(self) -> int:
+        return len(self._senders)
+
+    async def listen(self, node_address: str) -> int:
+        """Listens on loopback, for tunnels, and on the node's address. Returns the port."""
+        await self._runner.setup()
+        for port in wire.DRIVER_PORTS:
+            with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+                sockets = [
+                    opened.enter_context(_bind(address, port))
+                    for address in dict.fromkeys(["127.0.0.1", node_address])
+                ]
+                opened.pop_all()
+                for listener in sockets:
+                    await web.SockSite(self._runner, listener).start()
+                return port
+        raise ClusterError(
+            f"Ports {wire.DRIVER_PORTS[0]}-{wire.DRIVER_PORTS[-1]} on the Ray head are all taken.",
+            "Release a slice, or end what else listens there.",
+        )
+
+    async def close(self) -> None:
+        """Lets clients receive the journal's last events first."""
+        self._handler.journal.close()
+        if self._senders:
+            await asyncio.wait(self._senders, timeout=1)
+        await self._runner.cleanup()
+
+    async def _serve(self, request: web.Request) -> web.StreamResponse:
+        self._admit(request)
+        channel = request.match_info["channel"]
+        journal = self._handler.journal
+        resume = request.headers.get(wire.NEXT_SEQ_HEADER, "")
+        seq = int(resume) if resume.isdecimal() else journal.next_seq
+        ws = web.WebSocketResponse(
+            max_msg_size=wire.MAX_REQUEST_BYTES[channel],
+            compress=False,
+            heartbeat=_HEARTBEAT_S if channel == wire.CONTROL else None,
+        )
+        await ws.prepare(request)
+        if channel == wire.BULK:
+            await self._receive(ws)
+            return ws
+        sender = asyncio.create_task(self._send_events(ws, seq))
+        self._senders.add(sender)
+        try:
+            await self._receive(ws)
+        finally:
+            sender.cancel()
+            self._senders.discard(sender)
+        return ws
+
+    def _admit(self, request: web.Request) -> None:
+        version = {wire.VERSION_HEADER: str(wire.VERSION)}
+        secret = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if not hmac.compare_digest(wire.hash_secret(secret), self._secret_sha256):
+            raise web.HTTPUnauthorized(
+                text="This slice's secret is missing or wrong.", headers=version
+            )
+        if request.headers.get(wire.VERSION_HEADER) != str(wire.VERSION):
+            raise web.HTTPUpgradeRequired(
+                text=f"This driver speaks tpunb protocol {wire.VERSION}.",
+                headers=version,
+            )
+
+    async def _send_events(self, ws: web.WebSocketResponse, seq: int) -> None:
+        with contextlib.suppress(ConnectionError):
+            await ws.send_bytes(wire.encode(Event(body=Hello(next_seq=seq))))
+            async for data in self._handler.journal.follow(seq):
+                await ws.send_bytes(data)
+
+    async def _receive(self, ws: web.WebSocketResponse) -> None:
+        async for message in ws:
+            if message.type == WSMsgType.ERROR:
+                return  # aiohttp has closed it, with 1009 if the message was too big
+            try:
+                data = message.data if message.type == WSMsgType.BINARY else b""
+                request = wire.decode(data, Request)
+            except ClusterError as error:
+                await ws.send_bytes(wire.encode(Event(body=Failure.of(error))))
+                await ws.close(code=WSCloseCode.UNSUPPORTED_DATA, message=b"malformed message")
+                return
+            answer = asyncio.create_task(self._answer(ws, request))
+            self._answers.add(answer)
+            answer.add_done_callback(self._answers.discard)
+
+    async def _answer(self, ws: web.WebSocketResponse, request: Request) -> None:
+        if reply := await self._handler.handle(request):
+            with contextlib.suppress(ConnectionError):
+                await ws.send_bytes(wire.encode(Event(request=request.id, body=reply)))
+
+
+def _bind(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family)

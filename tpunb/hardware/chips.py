@@ -1,0 +1,140 @@
+"""The TPU generations that GKE rents. Figures are per chip; docs/shapes.md names the sources."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+Axes = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Chip:
+    name: str
+    ray_name: str
+    gke_accelerator: str
+    machine_types: Mapping[int, str]  # by chips per host
+    tensorcores: int
+    devices: int  # as JAX counts them
+    hbm_gib: int
+    bf16_tflops: int
+    hbm_gb_per_s: int
+    ici_gb_per_s: int | None  # both directions
+    pod_chips: int
+    fixed_topologies: tuple[Axes, ...]
+    # 3-D generations also come in whole 4x4x4 cubes; Ray knows those up to these axes.
+    ray_max_axes: Axes | None = None
+    axes_in_any_order: bool = False
+    aliases: tuple[str, ...] = field(default=())
+
+    def __repr__(self) -> str:
+        return f"Chip({self.name})"
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.fixed_topologies[0])
+
+    @property
+    def ray_accelerator_type(self) -> str:
+        return f"TPU-{self.ray_name.upper()}"
+
+
+_FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
+_BELOW_A_CUBE = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
+
+CHIPS: Mapping[str, Chip] = {
+    chip.name: chip
+    for chip in (
+        Chip(
+            name="v3",
+            ray_name="v3",
+            gke_accelerator="tpu-v3-slice",
+            machine_types={4: "ct3p-hightpu-4t"},
+            tensorcores=2,
+            devices=2,
+            hbm_gib=32,
+            bf16_tflops=123,
+            hbm_gb_per_s=900,
+            ici_gb_per_s=None,
+            pod_chips=1024,
+            fixed_topologies=((2, 2), *_FLAT[3:], (16, 32), (32, 32)),
+        ),
+        Chip(
+            name="v4",
+            ray_name="v4",
+            gke_accelerator="tpu-v4-podslice",
+            machine_types={4: "ct4p-hightpu-4t"},
+            tensorcores=2,
+            devices=1,
+            hbm_gib=32,
+            bf16_tflops=275,
+            hbm_gb_per_s=1200,
+            ici_gb_per_s=540,
+            pod_chips=4096,
+            fixed_topologies=_BELOW_A_CUBE,
+            ray_max_axes=(12, 12, 16),
+            axes_in_any_order=True,
+        ),
+        Chip(
+            name="v5e",
+            ray_name="v5litepod",
+            gke_accelerator="tpu-v5-lite-podslice",
+            machine_types={1: "ct5lp-hightpu-1t", 4: "ct5lp-hightpu-4t", 8: "ct5lp-hightpu-8t"},
+            tensorcores=1,
+            devices=1,
+            hbm_gib=16,
+            bf16_tflops=197,
+            hbm_gb_per_s=819,
+            ici_gb_per_s=400,
+            pod_chips=256,
+            fixed_topologies=_FLAT,
+            aliases=("v5litepod", "v5lite"),
+        ),
+        Chip(
+            name="v5p",
+            ray_name="v5p",
+            gke_accelerator="tpu-v5p-slice",
+            machine_types={4: "ct5p-hightpu-4t"},
+            tensorcores=2,
+            devices=1,
+            hbm_gib=95,
+            bf16_tflops=459,
+            hbm_gb_per_s=2765,
+            ici_gb_per_s=1200,
+            pod_chips=8960,
+            fixed_topologies=_BELOW_A_CUBE,
+            ray_max_axes=(16, 16, 24),
+        ),
+        Chip(
+            name="v6e",
+            ray_name="v6e",
+            gke_accelerator="tpu-v6e-slice",
+            machine_types={1: "ct6e-standard-1t", 4: "ct6e-standard-4t", 8: "ct6e-standard-8t"},
+            tensorcores=1,
+            devices=1,
+            hbm_gib=32,
+            bf16_tflops=918,
+            hbm_gb_per_s=1638,
+            ici_gb_per_s=800,
+            pod_chips=256,
+            fixed_topologies=_FLAT,
+            aliases=("trillium", "v6", "v6lite"),
+        ),
+        Chip(
+            name="v7x",
+            ray_name="v7x",
+            gke_accelerator="tpu7x",
+            machine_types={1: "tpu7x-standard-1t", 4: "tpu7x-standard-4t"},
+            tensorcores=2,
+            devices=2,
+            hbm_gib=192,
+            bf16_tflops=2307,
+            hbm_gb_per_s=7380,
+            ici_gb_per_s=1200,
+            pod_chips=9216,
+            fixed_topologies=((1, 1, 1), *_BELOW_A_CUBE),
+            ray_max_axes=(16, 24, 24),
+            aliases=("ironwood", "v7"),
+        ),
+    )
+}

@@ -1,0 +1,140 @@
+"""What a cluster has, worked out from its nodes' labels, and which slices to take."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tpunb.errors import ReservationError, ShapeError
+from tpunb.hardware.parsing import parse_shape
+from tpunb.hardware.shapes import Shape
+from tpunb.units import plural
+
+SLICE_NAME_LABEL = "ray.io/tpu-slice-name"
+WORKER_ID_LABEL = "ray.io/tpu-worker-id"
+TOPOLOGY_LABEL = "ray.io/tpu-topology"
+POD_TYPE_LABEL = "ray.io/tpu-pod-type"
+
+OTHER_WORK = "other Ray work"
+_GROUP_PREFIX = "tpunb|"
+
+
+@dataclass(frozen=True)
+class Node:
+    """A live Ray node. `holder` says who uses its chips, if anyone does."""
+
+    node_id: str
+    address: str
+    labels: Mapping[str, str]
+    tpus: int
+    holder: str | None = None
+
+
+@dataclass(frozen=True)
+class ClusterSlice:
+    """The live hosts of one physical slice, by worker id."""
+
+    name: str
+    shape: Shape
+    nodes: tuple[Node, ...]
+
+    @property
+    def chips_per_host(self) -> int:
+        # RAY_TPU_RESOURCE_PER_CHIP makes Ray count devices, so go by the nearest real layout.
+        return min(self.shape.chips_per_host_options, key=lambda n: abs(n - self.nodes[0].tpus))
+
+    @property
+    def hosts(self) -> int:
+        return self.shape.chips // self.chips_per_host
+
+    @property
+    def whole(self) -> bool:
+        worker_ids = [node.labels[WORKER_ID_LABEL] for node in self.nodes]
+        return worker_ids == [str(n) for n in range(self.hosts)] and all(
+            node.tpus >= self.chips_per_host for node in self.nodes
+        )
+
+    @property
+    def holders(self) -> list[str]:
+        return sorted({node.holder for node in self.nodes if node.holder})
+
+    @property
+    def free(self) -> bool:
+        return self.whole and not self.holders
+
+    @property
+    def state(self) -> str:
+        if self.holders:
+            return f"held by {', '.join(self.holders)}"
+        return "free" if self.whole else f"incomplete, {len(self.nodes)} of {self.hosts} hosts up"
+
+
+def group_name(job_id: str, role: str, holder: str) -> str:
+    """A placement group's name, which tells everyone else who holds the slice."""
+    return f"{_GROUP_PREFIX}{job_id}|{role}|{holder}"
+
+
+def holder_of_group(name: str) -> str:
+    if name.startswith(_GROUP_PREFIX):
+        return name.split("|", 3)[-1]
+    return f"the placement group {name}" if name else OTHER_WORK
+
+
+def uses_tpus(resources: Mapping[str, float]) -> bool:
+    """Whether a demand takes chips or a slice's head resource."""
+    return any(
+        amount > 0 and (name == "TPU" or (name.startswith("TPU-") and name.endswith("-head")))
+        for name, amount in resources.items()
+    )
+
+
+def find_slices(nodes: Iterable[Node]) -> list[ClusterSlice]:
+    grouped: dict[tuple[str, str, str], list[Node]] = defaultdict(list)
+    for node in nodes:
+        name, topology, pod_type, worker_id = (
+            node.labels.get(label, "")
+            for label in (SLICE_NAME_LABEL, TOPOLOGY_LABEL, POD_TYPE_LABEL, WORKER_ID_LABEL)
+        )
+        if node.tpus and name and topology and pod_type and worker_id.isdecimal():
+            grouped[name, topology, pod_type].append(node)
+    slices = []
+    for (name, topology, pod_type), members in sorted(grouped.items()):
+        try:
+            shape = parse_shape(topology, pod_type.rpartition("-")[0])
+        except ShapeError:
+            continue  # a generation that tpunb does not know
+        members.sort(key=lambda node: int(node.labels[WORKER_ID_LABEL]))
+        slices.append(ClusterSlice(name, shape, tuple(members)))
+    return slices
+
+
+def choose_free(slices: Sequence[ClusterSlice], shape: Shape, count: int) -> list[ClusterSlice]:
+    """`count` wholly free slices with one host layout, or none if they must be waited for."""
+    offered = False
+    for chips_per_host in shape.chips_per_host_options:
+        alike = [s for s in slices if s.shape == shape and s.chips_per_host == chips_per_host]
+        offered |= len(alike) >= count
+        free = [candidate for candidate in alike if candidate.free]
+        if len(free) >= count:
+            return free[:count]
+    if offered:
+        return []
+    wanted = f"no {shape} slice" if count == 1 else f"fewer than {count} {shape} slices"
+    raise ReservationError(f"This cluster has {wanted}.", *_what_it_has(slices))
+
+
+def describe_obstacles(slices: Sequence[ClusterSlice], shape: Shape) -> str:
+    return "; ".join(f"{s.name} is {s.state}" for s in slices if s.shape == shape and not s.free)
+
+
+def _what_it_has(slices: Sequence[ClusterSlice]) -> list[str]:
+    if not slices:
+        return [
+            "It has no TPU slices at all: no live node has chips and Ray's TPU labels.",
+            "Scale up a TPU worker group, or connect to another cluster.",
+        ]
+    total = Counter(s.shape for s in slices)
+    free = Counter(s.shape for s in slices if s.free)
+    offers = [f"{shape} ({plural(n, 'slice')}, {free[shape]} free)" for shape, n in total.items()]
+    return [f"It has: {', '.join(offers)}.", "Ask for one of those, or add a TPU worker group."]

@@ -1,0 +1,129 @@
+"""A shape is a chip and a topology: what one slice is made of."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+from tpunb.hardware.chips import Axes, Chip
+from tpunb.units import plural
+
+_CUBE_SIDE = 4
+_LONGEST_AXIS = 256
+
+
+@dataclass(frozen=True)
+class Shape:
+    chip: Chip
+    axes: Axes
+
+    def __str__(self) -> str:
+        return f"{self.topology} {self.chip.name}"
+
+    def __repr__(self) -> str:
+        return f"Shape({self})"
+
+    @property
+    def topology(self) -> str:
+        return "x".join(map(str, self.axes))
+
+    @property
+    def chips(self) -> int:
+        return math.prod(self.axes)
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices
+
+    @property
+    def chips_per_host_options(self) -> tuple[int, ...]:
+        """Ray's default comes first. Only 2x4 has two: one host of 8 chips, or two of 4."""
+        if self.chips == 8 and 8 in self.chip.machine_types:
+            return (8, 4)
+        return (min(self.chips, 4),)
+
+    @property
+    def chips_per_host(self) -> int:
+        return self.chips_per_host_options[0]
+
+    @property
+    def hosts(self) -> int:
+        return self.chips // self.chips_per_host
+
+    @property
+    def hbm_gib(self) -> int:
+        return self.chips * self.chip.hbm_gib
+
+    @property
+    def bf16_tflops(self) -> int:
+        return self.chips * self.chip.bf16_tflops
+
+    @property
+    def wraparound(self) -> tuple[bool, ...] | None:
+        """Whether each axis closes into a ring; None where that is not known."""
+        if self.chip.name == "v3":
+            return None
+        if self.chip.dimensions == 2:
+            return tuple(length == 16 for length in self.axes)
+        return (self._is_whole_cubes,) * 3
+
+    @property
+    def gke_accelerator(self) -> str:
+        return "tpu-v3-device" if self._is_v3_board else self.chip.gke_accelerator
+
+    def machine_type(self, chips_per_host: int | None = None) -> str:
+        if self._is_v3_board:
+            return "ct3-hightpu-4t"
+        return self.chip.machine_types[chips_per_host or self.chips_per_host]
+
+    @property
+    def ray_pod_type(self) -> str:
+        return f"{self.chip.ray_name}-{self.chips * self.chip.tensorcores}"
+
+    @property
+    def ray_head_resource(self) -> str:
+        return f"TPU-{self.ray_pod_type}-head"
+
+    @property
+    def known_to_ray(self) -> bool:
+        """Whether `slice_placement_group` accepts it; GKE rents a few that it does not."""
+        if self.chip.ray_max_axes and self._is_whole_cubes:
+            return all(a <= most for a, most in zip(self.axes, self.chip.ray_max_axes, strict=True))
+        return self.axes != (1, 1, 1)
+
+    @property
+    def exists(self) -> bool:
+        if self.axes in self.chip.fixed_topologies:
+            return True
+        return (
+            self.chip.dimensions == len(self.axes) == 3
+            and self._is_whole_cubes
+            and 0 < self.chips <= self.chip.pod_chips
+            and max(self.axes) <= _LONGEST_AXIS
+            and (self.chip.axes_in_any_order or list(self.axes) == sorted(self.axes))
+        )
+
+    @property
+    def size(self) -> str:
+        return f"{plural(self.chips, 'chip')}, {plural(self.hosts, 'host')}"
+
+    @property
+    def _is_whole_cubes(self) -> bool:
+        return all(length % _CUBE_SIDE == 0 for length in self.axes)
+
+    @property
+    def _is_v3_board(self) -> bool:
+        return self.chip.name == "v3" and self.chips == 4
+
+
+@functools.cache
+def shapes_of(chip: Chip) -> tuple[Shape, ...]:
+    """Every shape of `chip` with its axes in rising order: smallest, then most compact, first."""
+    shapes = [Shape(chip, axes) for axes in chip.fixed_topologies]
+    if chip.dimensions == 3:
+        for x in range(_CUBE_SIDE, round(chip.pod_chips ** (1 / 3)) + 1, _CUBE_SIDE):
+            for y in range(x, math.isqrt(chip.pod_chips // x) + 1, _CUBE_SIDE):
+                longest = min(chip.pod_chips // (x * y), _LONGEST_AXIS)
+                shapes += [Shape(chip, (x, y, z)) for z in range(y, longest + 1, _CUBE_SIDE)]
+    return tuple(sorted(shapes, key=lambda shape: (shape.chips, sum(shape.axes))))

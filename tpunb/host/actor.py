@@ -1,0 +1,77 @@
+"""The Ray actor on each host. It outlives its kernel, so it can report a crash and start anew."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib.util
+import os
+import socket
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tpunb.errors import TpunbError
+from tpunb.host import chip_files
+from tpunb.host.startup import DeviceReport, KernelPlan, check_devices, is_emulated
+
+if TYPE_CHECKING:
+    from tpunb.host.process import KernelProcess
+
+
+@dataclass(frozen=True)
+class HostFacts:
+    emulated: bool
+    missing_modules: list[str]
+
+
+class HostActor:
+    """Methods return a TpunbError rather than raise it, since Ray would wrap it in its frames."""
+
+    def __init__(self) -> None:
+        self._emulated = is_emulated(os.environ)
+        self._kernel: KernelProcess | None = None
+
+    async def facts(self) -> HostFacts:
+        needed = ["jax", "ipykernel"] + ([] if self._emulated else ["libtpu"])
+        missing = [name for name in needed if importlib.util.find_spec(name) is None]
+        return HostFacts(self._emulated, missing)
+
+    async def free_port(self, address: str) -> int:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
+            return int(probe.getsockname()[1])
+
+    async def start_kernel(self, plan: KernelPlan) -> DeviceReport | TpunbError:
+        # Imported late: `facts` must work in an image that lacks jupyter_client.
+        from tpunb.host.process import KernelProcess
+
+        try:
+            if not self._emulated:
+                await asyncio.to_thread(chip_files.wait_until_free, chip_files.tpu_device_files())
+            self._kernel = KernelProcess(plan)
+            report = await self._kernel.started()
+            check_devices(plan, report, self._emulated)
+        except TpunbError as error:
+            return error
+        return report
+
+    async def stop_kernel(self) -> None:
+        if self._kernel:
+            await self._kernel.stop()
+
+    async def execute(self, code: str, cell: dict[str, Any]) -> None:
+        self._running.execute(code, cell)
+
+    async def ask(self, verb: str, *arguments: Any) -> Any:
+        """Call the kernel's side thread, which answers while a cell runs or hangs."""
+        try:
+            return await self._running.ask(verb, *arguments)
+        except TpunbError as error:
+            return error
+
+    async def events(self, wait_s: float) -> list[list[Any]]:
+        return await self._running.output.take(wait_s)
+
+    @property
+    def _running(self) -> KernelProcess:
+        assert self._kernel is not None, "the driver starts a kernel first"
+        return self._kernel

@@ -1,0 +1,1 @@
+"""Runs inside a host's kernel process, beside JAX and the user's code."""

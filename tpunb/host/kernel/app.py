@@ -1,0 +1,130 @@
+"""ipykernel, with its output sent to the outbox and its cells run under tpunb's Stop."""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import json
+import sys
+from typing import Any
+
+from ipykernel.ipkernel import IPythonKernel
+from ipykernel.kernelapp import IPKernelApp
+from jupyter_client.jsonutil import json_default
+from jupyter_client.session import Session
+from traitlets import Type
+from traitlets.config import Config
+
+from tpunb.host.kernel.interrupts import Interrupts
+from tpunb.host.kernel.outbox import Outbox, OutboxStream
+from tpunb.host.kernel.shell import HostShell
+from tpunb.units import format_bytes
+
+_DISPLAY_KINDS = {
+    "display_data": "display",
+    "execute_result": "result",
+    "update_display_data": "update",
+}
+_UNHEARD = {"status", "execute_input", "comm_open", "comm_msg", "comm_close"}
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_MAX_DISPLAY_BYTES = 32 << 20
+_LIBC = ctypes.CDLL(None)
+
+
+class OutboxSession(Session):
+    outbox: Outbox
+
+    def send(
+        self, stream: Any, msg_or_type: Any, content: Any = None, *rest: Any, **more: Any
+    ) -> Any:
+        kind = msg_or_type
+        if isinstance(msg_or_type, dict):
+            kind, content = msg_or_type["header"]["msg_type"], msg_or_type["content"]
+        if kind in _DISPLAY_KINDS:
+            display_id = (content.get("transient") or {}).get("display_id")
+            self.outbox.send("display", _DISPLAY_KINDS[kind], _bundle(content), display_id)
+        elif kind == "clear_output":
+            self.outbox.send("clear", bool(content["wait"]))
+        elif kind not in _UNHEARD:
+            own_content = None if isinstance(msg_or_type, dict) else content
+            return super().send(stream, msg_or_type, own_content, *rest, **more)
+        return None
+
+
+def _bundle(content: dict[str, Any]) -> str:
+    # A widget's model lives in this kernel, out of the browser's reach; its text form shows.
+    data = {mime: value for mime, value in content["data"].items() if mime != _WIDGET_VIEW}
+    bundle = json.dumps({"data": data, "metadata": content["metadata"]}, default=json_default)
+    if len(bundle) <= _MAX_DISPLAY_BYTES:
+        return bundle
+    text = (
+        f"[tpunb] A display of {format_bytes(len(bundle))} is over the limit of "
+        f"{format_bytes(_MAX_DISPLAY_BYTES)}. Show less, or save it to a file."
+    )
+    return json.dumps({"data": {"text/plain": text}, "metadata": {}})
+
+
+class HostKernel(IPythonKernel):
+    shell_class = Type(HostShell)
+    shell: HostShell
+    outbox: Outbox
+
+    def pre_handler_hook(self) -> None:
+        self.shell.interrupts.install()
+
+    def post_handler_hook(self) -> None:
+        pass
+
+    async def do_execute(self, code: str, *_: Any, **__: Any) -> dict[str, Any]:
+        cell = self.get_parent()["metadata"]
+        self.shell.begin_cell(cell["label"], cell["first_line"])
+        try:
+            with self.shell.interrupts.cell(cell["number"]):
+                await self._run(code)
+        except BaseException:  # the driver must hear of the cell's end, whatever went wrong
+            self.shell.showtraceback()
+        _LIBC.fflush(None)  # C's stdout is block-buffered on a pipe
+        self.outbox.send("done", cell["number"], self.shell.end_cell())
+        return {"status": "ok", "execution_count": cell["number"]}
+
+    async def _run(self, code: str) -> None:
+        shell = self.shell
+        transformed = shell.transform_cell(code) if _may_await(code) else None
+        if not (transformed and shell.should_run_async(code, transformed_cell=transformed)):
+            shell.run_cell(code, store_history=True)
+            return
+        run = shell.run_cell_async(code, store_history=True, transformed_cell=transformed)
+        shell.interrupts.awaiting = task = asyncio.ensure_future(run)
+        result = None
+        try:
+            result = await task
+        finally:
+            shell.interrupts.awaiting = None
+            shell.events.trigger("post_execute")
+            shell.events.trigger("post_run_cell", result)
+
+
+def _may_await(code: str) -> bool:
+    return "await" in code or "async" in code
+
+
+def create_app(connection_file: str, outbox: Outbox, interrupts: Interrupts) -> IPKernelApp:
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.InteractiveShell.cache_size = 0  # Out[n] would keep every shown array in HBM
+    config.InteractiveShell.display_page = True
+    config.Kernel._execute_sleep = 0
+    session = OutboxSession()
+    session.outbox = outbox
+    sys.stdout, sys.stderr = OutboxStream(outbox, "stdout", 1), OutboxStream(outbox, "stderr", 2)
+    app = IPKernelApp.instance(
+        config=config,
+        session=session,
+        connection_file=connection_file,
+        kernel_class=HostKernel,
+        outstream_class=None,
+    )
+    app.initialize([])
+    app.kernel.outbox = outbox
+    app.shell.attach(interrupts)
+    return app

@@ -1,0 +1,38 @@
+"""How a sharded array is shown. It reads only the array's description, so it launches nothing."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+from IPython.core.interactiveshell import InteractiveShell
+
+from tpunb.units import format_bytes, plural
+
+
+def describe_sharded_arrays(shell: InteractiveShell) -> None:
+    assert shell.display_formatter is not None
+    text = shell.display_formatter.formatters["text/plain"]
+    text.for_type(jax.Array, _print_array)
+
+
+def _print_array(array: Any, printer: Any, _cycle: bool) -> None:
+    concrete = not isinstance(array, jax.core.Tracer) and not array.is_deleted()
+    if not concrete or array.sharding.is_fully_replicated:
+        printer.text(repr(array))
+        return
+    sharding = array.sharding
+    shard = sharding.shard_shape(array.shape)
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        mesh = ", ".join(f"{axis}={size}" for axis, size in sharding.mesh.shape.items())
+        layout = f"P({', '.join(map(repr, sharding.spec))}) over mesh({mesh})"
+    else:
+        layout = repr(sharding)
+    size = format_bytes(math.prod(shard) * array.dtype.itemsize)
+    with printer.group(6, "Array(", ")"):
+        printer.text(f"shape={array.shape}, dtype={array.dtype},")
+        printer.breakable()
+        printer.text(f"sharding={layout},")
+        printer.breakable()
+        printer.text(f"{shard} = {size} per device on {plural(len(sharding.device_set), 'device')}")

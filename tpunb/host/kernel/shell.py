@@ -1,0 +1,73 @@
+"""The IPython shell on a host. It records a cell's error rather than print it."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import getpass
+import sys
+from typing import Any, NoReturn
+
+from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core.error import StdinNotImplementedError
+
+from tpunb.host.kernel.interrupts import Interrupts
+from tpunb.host.kernel.tracebacks import CellCompiler, describe_exception
+
+
+class HostShell(ZMQInteractiveShell):
+    compile: CellCompiler
+    interrupts: Interrupts
+    _error: dict[str, str] | None = None
+
+    def __init__(self, **traits: Any) -> None:
+        super().__init__(**{**traits, "compiler_class": CellCompiler})
+
+    def attach(self, interrupts: Interrupts) -> None:
+        self.interrupts = interrupts
+        builtins.input = getpass.getpass = _refuse_input
+        sys.breakpointhook = _refuse_input
+
+    def begin_cell(self, label: str, first_line: int) -> None:
+        self._error = None
+        self.compile.label, self.compile.first_line = label, first_line
+
+    def end_cell(self) -> dict[str, str] | None:
+        getattr(self.history_manager, "outputs", {}).clear()  # IPython 9 keeps every display
+        return self._error
+
+    async def run_code(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            self.interrupts.enter_user_code()
+            return await super().run_code(*arguments, **options)
+        finally:
+            self.interrupts.leave_user_code()
+
+    def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
+        with self.compile.magic_body(cell):
+            return super().run_cell_magic(magic_name, line, cell)
+
+    def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
+        _, error, traceback = exc_tuple or sys.exc_info()
+        if error is not None:
+            with contextlib.suppress(KeyboardInterrupt), self.interrupts:
+                self._error = describe_exception(error, traceback, self.compile)
+
+    def showsyntaxerror(self, *_: Any, **__: Any) -> None:
+        self.showtraceback()
+
+    showindentationerror = showsyntaxerror
+
+    def ask_exit(self) -> NoReturn:
+        raise RuntimeError("exit() does not end a slice. Use %tpu_restart or %tpu_release.")
+
+    def _tee(self, channel: str) -> contextlib.nullcontext[None]:
+        # IPython 9 would keep a copy of everything that a cell prints.
+        return contextlib.nullcontext()
+
+
+def _refuse_input(*_: Any, **__: Any) -> NoReturn:
+    raise StdinNotImplementedError(
+        "A slice cell cannot read input: it runs on every host at once. Ask in a plain cell and "
+        "send the answer with tpunb.current().push(name=value), or forward a token with --env."
+    )

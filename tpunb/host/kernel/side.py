@@ -1,0 +1,55 @@
+"""The kernel's side thread. It has its own socket, so it answers while a cell runs or hangs."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from typing import Any
+
+import msgpack
+
+from tpunb.errors import TpunbError
+
+
+class SideChannel:
+    def __init__(self, fd: int) -> None:
+        self._socket = socket.socket(fileno=fd)
+        self._unpacker = msgpack.Unpacker()
+        self._send_lock = threading.Lock()
+
+    def receive(self) -> list[Any]:
+        while (call := next(self._unpacker, None)) is None:
+            data = self._socket.recv(1 << 16)
+            if not data:
+                os._exit(1)  # the actor is gone, and nobody can reach this kernel again
+            self._unpacker.feed(data)
+        return list(call)
+
+    def answer(self, call_id: int, value: Any) -> None:
+        self._send([call_id, None, value])
+
+    def fail(self, call_id: int, error: TpunbError) -> None:
+        self._send([call_id, [type(error).__name__, str(error)], None])
+
+    def serve(self, services: object) -> None:
+        """Answer each call with the method of that name."""
+
+        def handle(call_id: int, verb: str, arguments: list[Any]) -> None:
+            try:
+                self.answer(call_id, getattr(services, verb)(*arguments))
+            except TpunbError as error:
+                self.fail(call_id, error)
+            except Exception as error:
+                self.fail(call_id, TpunbError(f"{type(error).__name__}: {error}"))
+
+        def listen() -> None:
+            while True:  # a thread for each call, so that a slow one never delays a Stop
+                threading.Thread(target=handle, args=self.receive(), daemon=True).start()
+
+        threading.Thread(target=listen, name="tpunb-side", daemon=True).start()
+
+    def _send(self, message: list[Any]) -> None:
+        data = msgpack.packb(message, unicode_errors="backslashreplace")
+        with self._send_lock:
+            self._socket.sendall(data)

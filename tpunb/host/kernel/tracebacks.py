@@ -1,0 +1,146 @@
+"""Short tracebacks that read the same on every host: the user's frames, by editor line."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import linecache
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, TracebackType
+from typing import Any
+
+from IPython.core.compilerop import CachingCompiler
+
+import tpunb
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_OWN_PACKAGE = str(Path(tpunb.__file__).parent)
+_HIDDEN_PACKAGES = {"tpunb", "IPython", "ipykernel", "decorator"}
+_MOST_FRAMES = 16
+_MOST_CAUSES = 3
+_LONGEST_MESSAGE = 100_000
+
+
+class CellCompiler(CachingCompiler):
+    """Names each cell's code, and remembers where it starts in the notebook's editor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.label, self.first_line = "cell", 1
+        self.origins: dict[str, tuple[str, int]] = {}
+        self._magic_body: str | None = None
+
+    def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
+        # IPython drops leading blank lines.
+        blank = raw_code[: len(raw_code) - len(raw_code.lstrip())].count("\n")
+        origin = (self.label, self.first_line - 1 + blank)
+        # Hosts share a hash seed, so this name, which warnings print, is the same on all.
+        name = f"<{self.label} {hash((transformed_code, origin)) & 0xFFFFFFFF:08x}>"
+        self.origins[name] = origin
+        return name
+
+    @contextlib.contextmanager
+    def magic_body(self, body: str) -> Iterator[None]:
+        self._magic_body = body
+        self.first_line += 1
+        try:
+            yield
+        finally:
+            self._magic_body = None
+            self.first_line -= 1
+
+    def __call__(self, source: Any, filename: str, *arguments: Any, **options: Any) -> CodeType:
+        if self._magic_body and filename.startswith("<timed "):  # %%time keeps no source
+            filename = self.cache(self._magic_body.lstrip("\n"), raw_code=self._magic_body)
+        return super().__call__(source, filename, *arguments, **options)
+
+
+def describe_exception(
+    error: BaseException, frames: TracebackType | None, compiler: CellCompiler
+) -> dict[str, str]:
+    lines = _frame_lines(error, frames, compiler)
+    later = error
+    for _ in range(_MOST_CAUSES):
+        cause = later.__cause__ or (None if later.__suppress_context__ else later.__context__)
+        # JAX chains a note about its own traceback filtering.
+        if cause is None or type(cause).__name__ in ("SimplifiedTraceback", "UnfilteredStackTrace"):
+            break
+        if earlier := _frame_lines(cause, cause.__traceback__, compiler):
+            summary = f"{type(cause).__name__}: {_message(cause)}".splitlines()[0]
+            lines = [*earlier, summary, "which led to:", *lines]
+        later = cause
+    return {"name": type(error).__name__, "message": _message(error), "traceback": "\n".join(lines)}
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, SyntaxError):
+        return str(error.msg)
+    # The standard formatter survives a broken __str__.
+    text = "".join(traceback.format_exception_only(error)).rstrip()
+    kept = [line for line in text.split("\n") if "JAX has removed its internal frames" not in line]
+    head, *rest = kept
+    message = "\n".join([head.partition(": ")[2], *rest]).removesuffix("-" * 20).rstrip()
+    return message[:_LONGEST_MESSAGE]
+
+
+def _frame_lines(
+    error: BaseException, frames: TracebackType | None, compiler: CellCompiler
+) -> list[str]:
+    summaries = [
+        frame
+        for frame in traceback.extract_tb(frames)
+        if _library_of(frame.filename) not in _HIDDEN_PACKAGES
+        and not (frame.line or "").startswith("get_ipython().run_cell_magic(")
+    ]
+    if isinstance(error, SyntaxError) and error.lineno:
+        return describe_frames(summaries, compiler) + _syntax_error_lines(error, compiler)
+    return describe_frames(summaries, compiler)
+
+
+def describe_frames(frames: list[traceback.FrameSummary], compiler: CellCompiler) -> list[str]:
+    entries: list[str] = []
+    for is_users, run in itertools.groupby(frames, lambda f: _library_of(f.filename) is None):
+        group = list(run)
+        if is_users:
+            for frame in group:
+                where = _place(frame.filename, frame.lineno or 0, compiler)
+                inside = "" if frame.name.startswith(("<module", "<cell")) else f", in {frame.name}"
+                entries.append(f"{where}{inside}\n    {frame.line}".rstrip())
+        elif entries:
+            libraries = dict.fromkeys(str(_library_of(frame.filename)) for frame in group)
+            entries.append(f"(inside {', '.join(libraries)})")
+    if len(entries) > _MOST_FRAMES:
+        half = _MOST_FRAMES // 2
+        entries[half:-half] = [f"({len(entries) - _MOST_FRAMES} more frames)"]
+    return entries
+
+
+def _syntax_error_lines(error: SyntaxError, compiler: CellCompiler) -> list[str]:
+    filename, number = error.filename or "", error.lineno or 0
+    text = (error.text or linecache.getline(filename, number)).rstrip()
+    column = max(0, (error.offset or 1) - 1 - (len(text) - len(text.lstrip())))
+    return [f"{_place(filename, number, compiler)}\n    {text.strip()}\n    {' ' * column}^"]
+
+
+def _place(filename: str, line: int, compiler: CellCompiler) -> str:
+    if filename in compiler.origins:
+        label, offset = compiler.origins[filename]
+        return f"{label}, line {line + offset}"
+    # Each host has its own working folder.
+    return f"{filename.removeprefix(os.getcwd() + os.sep)}, line {line}"
+
+
+def _library_of(filename: str) -> str | None:
+    """The installed package that a file belongs to; None for the user's own code."""
+    if filename.startswith(_OWN_PACKAGE):
+        return "tpunb"
+    for folder in ("site-packages", "dist-packages"):
+        if f"/{folder}/" in filename:
+            return filename.rpartition(f"/{folder}/")[2].split("/")[0].removesuffix(".py")
+    if filename.startswith((_STANDARD_LIBRARY, "<frozen ")):
+        return "the standard library"
+    return None

@@ -1,0 +1,118 @@
+"""Collects a kernel's events and raw output, in order, until the driver takes them."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import contextlib
+import os
+from typing import Any
+
+import msgpack
+
+_READ_BYTES = 1 << 16
+# Past this, reading pauses and the kernel's writes block: runaway output cannot fill memory.
+_HIGH_WATER_BYTES = 1 << 17
+_RECENT_CHARS = 4000
+_GATHER_S = 0.01
+_URGENT = ("done", "died")
+
+
+class KernelOutput:
+    """Reads the kernel's event socket, and the pipes behind its file descriptors 1 and 2.
+
+    The pipes carry what C code and child processes write, including a crash's last words.
+    """
+
+    def __init__(self, events_fd: int, stdout_fd: int, stderr_fd: int) -> None:
+        self._events_fd = events_fd
+        self._pipes = {stdout_fd: "stdout", stderr_fd: "stderr"}
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {fd: decoder("replace") for fd in self._pipes}
+        self._unpacker = msgpack.Unpacker()
+        self._open = {events_fd, *self._pipes}
+        self._events: list[list[Any]] = []
+        self._size = 0
+        self._any, self._urgent = asyncio.Event(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self.recent = ""
+        for fd in self._open:
+            os.set_blocking(fd, False)
+        self._resume()
+
+    async def take(self, wait_s: float) -> list[list[Any]]:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._any.wait(), wait_s)
+            if not self._urgent.is_set():
+                await asyncio.wait_for(self._urgent.wait(), _GATHER_S)
+        return self.take_now()
+
+    def take_now(self) -> list[list[Any]]:
+        if self._size > _HIGH_WATER_BYTES:
+            self._resume()
+        events, self._events, self._size = self._events, [], 0
+        self._any.clear()
+        self._urgent.clear()
+        return events
+
+    def add(self, event: list[Any]) -> None:
+        if event[0] == "text":
+            self.recent = (self.recent + event[2])[-_RECENT_CHARS:]
+        self._events.append(event)
+        self._any.set()
+        if event[0] in _URGENT:
+            self._urgent.set()
+
+    def read(self) -> None:
+        # Events first: the kernel lets the pipes empty before it sends one, so this keeps order.
+        while self._read_events() and self._size <= _HIGH_WATER_BYTES:
+            pass
+        self._read_pipes()
+        if self._size > _HIGH_WATER_BYTES and self._events:
+            self._pause()
+
+    def close(self) -> None:
+        """Read what a dead kernel left behind, then let go of its descriptors."""
+        while self._read_events():
+            pass
+        self._read_pipes()
+        self._pause()
+        for fd in self._open:
+            os.close(fd)
+        self._open.clear()
+
+    def _read_events(self) -> bool:
+        data = self._read(self._events_fd)
+        self._unpacker.feed(data)
+        for event in self._unpacker:
+            if event[0] == "done":
+                self._read_pipes()
+            self.add(event)
+        return bool(data)
+
+    def _read_pipes(self) -> None:
+        for fd, stream in self._pipes.items():
+            if text := self._decoders[fd].decode(self._read(fd)):
+                self.add(["text", stream, text])
+
+    def _read(self, fd: int) -> bytes:
+        if fd not in self._open:
+            return b""
+        try:
+            data = os.read(fd, _READ_BYTES)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self._loop.remove_reader(fd)
+            self._open.remove(fd)
+            os.close(fd)
+        self._size += len(data)
+        return data
+
+    def _pause(self) -> None:
+        for fd in self._open:
+            self._loop.remove_reader(fd)
+
+    def _resume(self) -> None:
+        for fd in self._open:
+            self._loop.add_reader(fd, self.read)

@@ -1,0 +1,145 @@
+"""One ipykernel process, as its actor sees it."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import itertools
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import msgpack
+from jupyter_client.blocking.client import BlockingKernelClient
+from jupyter_client.connect import write_connection_file
+
+import tpunb
+from tpunb.errors import HostLostError, ReservationError, TpunbError, error_named
+from tpunb.host.output import KernelOutput
+from tpunb.host.startup import DeviceReport, KernelPlan, kernel_environment
+from tpunb.sweeper import Sweeper, new_mark
+
+_LAST_LINES = 12
+
+
+class KernelProcess:
+    def __init__(self, plan: KernelPlan) -> None:
+        self._plan = plan
+        # Under /tmp, not TMPDIR: a socket's path must stay under 104 bytes.
+        folder = tempfile.mkdtemp(prefix="tpunb-kernel-", dir="/tmp")
+        mark = new_mark()
+        self._sweeper = Sweeper(mark, folder)
+        connection_file, _ = write_connection_file(
+            f"{folder}/kernel.json",
+            transport="ipc",
+            ip=f"{folder}/k",
+            key=secrets.token_hex().encode(),
+        )
+        env = kernel_environment(plan, os.environ, os.cpu_count() or 1)
+        package_root = str(Path(tpunb.__file__).parent.parent)
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [package_root, env.get("PYTHONPATH")]))
+        env.update({mark: "1", "IPYTHONDIR": f"{folder}/ipython"})
+
+        events, kernel_events = socket.socketpair()
+        self._side, kernel_side = socket.socketpair()
+        (stdout, kernel_stdout), (stderr, kernel_stderr) = os.pipe(), os.pipe()
+        passed = [kernel_events.detach(), kernel_side.detach()]
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "tpunb.host.kernel", connection_file, *map(str, passed)],
+            stdin=subprocess.DEVNULL,
+            stdout=kernel_stdout,
+            stderr=kernel_stderr,
+            pass_fds=passed,
+            env=env,
+            start_new_session=True,
+        )
+        self._sweeper.include_session(self._process.pid)
+        for fd in (*passed, kernel_stdout, kernel_stderr):
+            os.close(fd)
+
+        self.output = KernelOutput(events.detach(), stdout, stderr)
+        self._client = BlockingKernelClient(connection_file=connection_file)
+        self._client.load_connection_file()
+        self._call_ids = itertools.count()
+        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._death: str | None = None
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def started(self) -> DeviceReport:
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._side)
+        self._listener = asyncio.create_task(self._listen())
+        settings = {**dataclasses.asdict(self._plan), "user_env": {}}
+        try:
+            report = DeviceReport(**await self.ask("start", settings))
+        except HostLostError:
+            raise ReservationError(f"The kernel {self._death}.", self._last_output()) from None
+        self._client.shell_channel.start()
+        # Start-up chatter belongs in Ray's log, not in the first cell.
+        self.output.read()
+        self.output.take_now()
+        print(self.output.recent, end="", file=sys.stderr)
+        self.output.recent = ""
+        return report
+
+    def execute(self, code: str, cell: dict[str, Any]) -> None:
+        if self._death is None:
+            channel = self._client.shell_channel
+            channel.get_msgs()  # earlier replies; a cell's outcome arrives as an event instead
+            content = {"code": code, "silent": False, "stop_on_error": False}
+            channel.send(self._client.session.msg("execute_request", content, metadata=cell))
+
+    async def ask(self, verb: str, *arguments: Any) -> Any:
+        if self._death is not None:
+            raise HostLostError(f"The kernel {self._death}.")
+        call_id = next(self._call_ids)
+        self._calls[call_id] = asyncio.get_running_loop().create_future()
+        self._writer.write(msgpack.packb([call_id, verb, arguments]))
+        try:
+            return await self._calls[call_id]
+        finally:
+            del self._calls[call_id]
+
+    async def stop(self) -> None:
+        self._process.kill()
+        await asyncio.shield(self._watcher)
+
+    async def _listen(self) -> None:
+        unpacker = msgpack.Unpacker(strict_map_key=False)
+        while data := await self._reader.read(1 << 16):
+            unpacker.feed(data)
+            for call_id, failure, answer in unpacker:
+                if (call := self._calls.get(call_id)) and not call.done():
+                    if failure:
+                        call.set_exception(error_named(*failure))
+                    else:
+                        call.set_result(answer)
+
+    async def _watch(self) -> None:
+        code = await asyncio.to_thread(self._process.wait)
+        self._death = describe_exit(code)
+        self.output.close()
+        self.output.add(["died", self._death, self._last_output()])
+        error: TpunbError = HostLostError(f"The kernel {self._death}.")
+        for call in self._calls.values():
+            if not call.done():
+                call.set_exception(error)
+        self._writer.close()
+        self._client.shell_channel.close()
+        await asyncio.to_thread(self._sweeper.sweep)
+
+    def _last_output(self) -> str:
+        return "\n".join(self.output.recent.strip().splitlines()[-_LAST_LINES:])
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {member.value: member.name for member in signal.Signals}
+    hint = " (often the out-of-memory killer)" if -code == signal.SIGKILL else ""
+    return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"

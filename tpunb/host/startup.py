@@ -1,0 +1,110 @@
+"""What a host's kernel needs to join its slice, and the checks on what it then reports. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tpunb.errors import ReservationError
+
+_TPU_PROCESS_PORT = "8471"
+_MEGASCALE_PORT = "8081"
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    """One host's place in the job. `rank` only seeds JAX: a TPU picks its own process index."""
+
+    rank: int
+    process_count: int
+    coordinator: tuple[str, int]
+    address: str
+    worker_id: int
+    slice_addresses: tuple[str, ...]  # of this host's slice, by worker id
+    slice_index: int
+    slice_count: int
+    local_devices: int
+    hash_seed: int
+    user_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    """What JAX says about itself once it has started."""
+
+    process_index: int
+    platform: str
+    device_count: int
+    local_device_ids: list[int]
+    local_coords: list[list[int]]  # empty on CPU
+    jax_version: str
+    sees_launches: bool = False
+
+
+def is_emulated(node_env: Mapping[str, str]) -> bool:
+    return node_env.get("JAX_PLATFORMS", "").strip().lower() == "cpu"
+
+
+def join_address(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def kernel_environment(plan: KernelPlan, node_env: Mapping[str, str], cpus: int) -> dict[str, str]:
+    # A cluster that was started from a notebook would tie its kernels' lives to that notebook.
+    env = {name: value for name, value in node_env.items() if not name.startswith("JPY_")}
+    env["PYTHONHASHSEED"] = str(plan.hash_seed)  # or sets iterate in another order on each host
+    env["PYTHONUNBUFFERED"] = "1"
+    env["TPU_WORKER_ID"] = str(plan.worker_id)
+    if is_emulated(node_env):
+        env["OMP_NUM_THREADS"] = str(max(1, cpus // plan.process_count))
+        env["JAX_NUM_CPU_DEVICES"] = str(plan.local_devices)
+        env["PJRT_NPROC"] = "32"  # with fewer threads, queued CPU collectives deadlock
+        env["TPU_SKIP_MDS_QUERY"] = "1"
+    else:
+        env["OMP_NUM_THREADS"] = str(cpus)  # Ray sets 1
+        env.update(_tpu_settings(plan, node_env))
+    env.update(_multislice_settings(plan, node_env))
+    if plan.slice_count == 1:
+        # A group that was made for multislice carries these, and libtpu would wait for the rest.
+        for name in ("MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID", "MEGASCALE_COORDINATOR_ADDRESS"):
+            env.pop(name, None)
+    return {**env, **plan.user_env}
+
+
+def _tpu_settings(plan: KernelPlan, node_env: Mapping[str, str]) -> dict[str, str]:
+    # Naming the TPU makes JAX raise its error, where it would otherwise fall back to the CPU.
+    settings = {"JAX_PLATFORMS": node_env.get("JAX_PLATFORMS") or "tpu,cpu"}
+    hostnames = [name for name in node_env.get("TPU_WORKER_HOSTNAMES", "").split(",") if name]
+    if len(hostnames) != len(plan.slice_addresses):
+        # KubeRay's TPU webhook sets these. Without every host, libtpu comes up single-host.
+        port = node_env.get("TPU_PROCESS_PORT") or _TPU_PROCESS_PORT
+        settings["TPU_WORKER_HOSTNAMES"] = ",".join(plan.slice_addresses)
+        settings["TPU_PROCESS_PORT"] = port
+        settings["TPU_PROCESS_ADDRESSES"] = ",".join(
+            join_address(address, port) for address in plan.slice_addresses
+        )
+    return settings
+
+
+def _multislice_settings(plan: KernelPlan, node_env: Mapping[str, str]) -> dict[str, str]:
+    if plan.slice_count == 1:
+        return {}
+    return {
+        "MEGASCALE_COORDINATOR_ADDRESS": plan.coordinator[0],
+        "MEGASCALE_NUM_SLICES": str(plan.slice_count),
+        "MEGASCALE_SLICE_ID": str(plan.slice_index),
+        "MEGASCALE_PORT": node_env.get("MEGASCALE_PORT") or _MEGASCALE_PORT,
+    }
+
+
+def check_devices(plan: KernelPlan, report: DeviceReport, emulated: bool) -> None:
+    expected = ("cpu" if emulated else "tpu", plan.local_devices)
+    total = plan.local_devices * plan.process_count
+    found = (report.platform, len(report.local_device_ids))
+    if found != expected or report.device_count != total:
+        raise ReservationError(
+            f"JAX found {found[1]} {found[0]} devices on the host and {report.device_count} in "
+            f"all, not {expected[1]} {expected[0]} devices and {total}.",
+            "Check the worker group's numOfHosts, its google.com/tpu limit and KubeRay's TPU "
+            "webhook, and that the image has jax[tpu].",
+        )

@@ -1,0 +1,1 @@
+"""The typed, versioned messages between a client and a slice's driver."""

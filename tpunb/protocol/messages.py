@@ -1,0 +1,237 @@
+"""What client and driver say to each other. A change of meaning here raises wire.VERSION."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tpunb.errors import TpunbError
+
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+State = Literal["reserving", "ready", "running", "restarting", "host lost"]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True, hide_input_in_errors=True)
+
+
+# Requests. Each gets one reply; those that change the slice run once however often they arrive.
+
+
+class Reserve(Message):
+    """Asked of a slice that is held already, this only applies `idle_s` and `env`."""
+
+    type: Literal["reserve"] = "reserve"
+    wait_s: Seconds
+    idle_s: Seconds | None = None
+    env: dict[str, str] = Field(default={}, repr=False)
+
+
+class Run(Message):
+    type: Literal["run"] = "run"
+    code: str
+    hosts: list[int] | None = None
+    timeout_s: Seconds | None = None
+    label: str | None = None  # how tracebacks name the cell
+    first_line: int = 1  # where the code starts in the editor
+
+
+class Interrupt(Message):
+    type: Literal["interrupt"] = "interrupt"
+    request: str
+
+
+class Restart(Message):
+    type: Literal["restart"] = "restart"
+
+
+class Release(Message):
+    type: Literal["release"] = "release"
+
+
+class GetStatus(Message):
+    type: Literal["get_status"] = "get_status"
+
+
+class Push(Message):
+    type: Literal["push"] = "push"
+    values: bytes
+
+
+class Pull(Message):
+    type: Literal["pull"] = "pull"
+    name: str
+
+
+class ReadOverflow(Message):
+    type: Literal["read_overflow"] = "read_overflow"
+    path: str
+    offset: int = Field(ge=0)
+
+
+RequestBody = Reserve | Run | Interrupt | Restart | Release | GetStatus | Push | Pull | ReadOverflow
+
+
+class Request(Message):
+    id: str = Field(max_length=64)
+    body: RequestBody = Field(discriminator="type")
+
+
+# What a cell shows. `late` marks a slow host's copy of something that was shown already.
+
+
+class Text(Message):
+    type: Literal["text"] = "text"
+    hosts: list[int]
+    stream: Literal["stdout", "stderr"]
+    text: str
+    late: bool = False
+
+
+class Display(Message):
+    type: Literal["display"] = "display"
+    hosts: list[int]
+    kind: Literal["display", "result", "update"]
+    bundle: str  # JSON with Jupyter's `data` and `metadata`
+    display_id: str | None = None
+    late: bool = False
+
+
+class Clear(Message):
+    type: Literal["clear"] = "clear"
+    wait: bool
+
+
+class OpenLine(Message):
+    """A line that is still being written. Its final form arrives as Text."""
+
+    type: Literal["open_line"] = "open_line"
+    hosts: list[int]
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+class Bar(Message):
+    """A progress bar's current text. Empty text hides it."""
+
+    type: Literal["bar"] = "bar"
+    slot: int
+    text: str
+
+
+class Note(Message):
+    """A remark from tpunb. One that is not `lasting` shows until the next such, or the end."""
+
+    type: Literal["note"] = "note"
+    text: str
+    lasting: bool = True
+
+
+Piece = Text | Display | Clear | OpenLine | Bar | Note
+
+
+# Events on the way to a reply.
+
+
+class Output(Message):
+    type: Literal["output"] = "output"
+    pieces: list[Annotated[Piece, Field(discriminator="type")]]
+
+
+class Stage(Message):
+    """A step of reserving or restarting has begun, or its detail has changed."""
+
+    type: Literal["stage"] = "stage"
+    name: str
+    detail: str = ""
+
+
+class Hello(Message):
+    """Opens the control channel, so that a client knows where to resume from."""
+
+    type: Literal["hello"] = "hello"
+    next_seq: int
+
+
+class Ended(Message):
+    type: Literal["ended"] = "ended"
+    reason: str
+
+
+# Replies.
+
+
+class HostInfo(Message):
+    index: int  # jax.process_index()
+    slice_index: int
+    slice_name: str
+    worker_id: int
+    address: str
+    emulated: bool
+    jax_version: str
+    device_ids: list[int]
+    chip_coords: list[tuple[int, int, int]]
+
+
+class Status(Message):
+    type: Literal["status"] = "status"
+    state: State
+    held_s: float
+    idle_limit_s: float
+    idle_left_s: float
+    hosts: list[HostInfo]
+
+
+class Raised(Message):
+    """An exception on some hosts. `traceback` is its frames, without the closing line."""
+
+    hosts: list[int]
+    name: str
+    message: str
+    traceback: str
+
+
+class Finished(Message):
+    type: Literal["finished"] = "finished"
+    hosts: list[int]
+    errors: list[Raised] = []
+    stopped_by: Literal["interrupt", "timeout"] | None = None
+    still_running: list[int] = []
+    overflow_path: str | None = None
+
+
+class Pulled(Message):
+    type: Literal["pulled"] = "pulled"
+    variants: list[tuple[list[int], bytes]]
+
+
+class Chunk(Message):
+    type: Literal["chunk"] = "chunk"
+    data: bytes
+
+
+class Done(Message):
+    type: Literal["done"] = "done"
+
+
+class Failure(Message):
+    type: Literal["failure"] = "failure"
+    kind: str  # the name of a TpunbError class
+    message: str
+
+    @classmethod
+    def of(cls, error: TpunbError) -> Failure:
+        return cls(kind=type(error).__name__, message=str(error))
+
+
+Reply = Status | Finished | Pulled | Chunk | Done | Failure
+EventBody = Hello | Output | Stage | Ended | Reply
+
+
+class Event(Message):
+    """`seq` numbers the events that a client can resume from; answers to queries have none."""
+
+    seq: int | None = None
+    request: str | None = None
+    body: EventBody = Field(discriminator="type")

@@ -1,0 +1,38 @@
+"""Puts the hosts' exceptions into words. Driver and client say them the same way."""
+
+from __future__ import annotations
+
+from tpunb.hostsets import name_hosts
+from tpunb.protocol.messages import Raised
+
+_MOST_MESSAGE_LINES = 25
+_LONGEST_LINE = 1000
+
+
+def describe_errors(errors: list[Raised]) -> str:
+    """One traceback for each place that raised, and under it what each host said."""
+    by_place: dict[tuple[str, str], list[Raised]] = {}
+    for error in errors:
+        by_place.setdefault((error.name, error.traceback), []).append(error)
+    return "\n\n".join(_describe_place(alike) for alike in by_place.values())
+
+
+def _describe_place(alike: list[Raised]) -> str:
+    name, traceback = alike[0].name, alike[0].traceback
+    lines = [f"{name} on {name_hosts(host for error in alike for host in error.hosts)}"]
+    lines += [f"  {line}" for line in traceback.splitlines()]
+    for error in alike:
+        label = f"[{name_hosts(error.hosts)}] " if alike[1:] else ""
+        lines.append(f"{label}{name}: {_shorten(error.message)}".removesuffix(": "))
+    return "\n".join(lines)
+
+
+def _shorten(message: str) -> str:
+    lines = message.splitlines()
+    kept = [
+        line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…"
+        for line in lines[:_MOST_MESSAGE_LINES]
+    ]
+    if len(lines) > len(kept):
+        kept.append(f"({len(lines) - len(kept)} more lines)")
+    return "\n".join(kept)

@@ -1,0 +1,75 @@
+"""How messages travel: ports, paths, headers, limits and encoding."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import TypeVar
+
+import msgpack
+from pydantic import ValidationError
+
+from tpunb.errors import ClusterError
+from tpunb.protocol.messages import Message
+from tpunb.protocol.values import MAX_VALUE_BYTES
+
+VERSION = 1
+VERSION_HEADER = "X-Tpunb-Protocol"
+# A client that resumes names the first event that it lacks.
+NEXT_SEQ_HEADER = "X-Tpunb-Next-Seq"
+
+DRIVER_PORTS = range(8700, 8764)
+
+CONTROL = "control"  # cells, Stop and events
+BULK = "bulk"  # values and files, so that Stop never queues behind them
+MAX_CODE_BYTES = 1 << 20
+MAX_REQUEST_BYTES = {CONTROL: 2 * MAX_CODE_BYTES, BULK: MAX_VALUE_BYTES + (1 << 20)}
+
+_LISTENING = "tpunb driver listening at"
+_ENDED = "tpunb slice ended:"
+
+M = TypeVar("M", bound=Message)
+
+
+def channel_path(job_id: str, channel: str) -> str:
+    return f"/slices/{job_id}/{channel}"
+
+
+def hash_secret(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def encode(message: Message) -> bytes:
+    return bytes(msgpack.packb(message.model_dump(), unicode_errors="backslashreplace"))
+
+
+def decode(data: bytes, kind: type[M]) -> M:
+    try:
+        return kind.model_validate(msgpack.unpackb(data))
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"[:200]
+    except (ValueError, msgpack.UnpackException):
+        problem = "it is not MessagePack"
+    raise ClusterError(f"Malformed message ({problem}).", "Talk to the driver through tpunb.")
+
+
+# The job's log is how a client finds the driver, and learns why it went.
+
+
+def listening_line(address: str, port: int) -> str:
+    return f"{_LISTENING} {address} port {port}"
+
+
+def find_listening(log: str) -> tuple[str, int] | None:
+    match = re.search(rf"^{_LISTENING} (\S+) port (\d+)\n", log, re.MULTILINE)
+    return (match[1], int(match[2])) if match else None
+
+
+def ended_line(reason: str) -> str:
+    return f"{_ENDED} {reason}"
+
+
+def find_ended(log: str) -> str | None:
+    match = re.search(rf"^{_ENDED} (.*)$", log, re.MULTILINE)
+    return match[1] if match else None

@@ -1,0 +1,53 @@
+"""Every environment variable that the notebook side reads."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import socket
+from pathlib import Path
+
+import platformdirs
+
+from tpunb.errors import ClusterError
+
+
+def default_target() -> str:
+    return os.environ.get("TPUNB_CLUSTER", "").strip() or "local"
+
+
+def state_dir() -> Path:
+    """The user's private folder for slice secrets and the emulator's records."""
+    folder = Path(os.environ.get("TPUNB_HOME") or platformdirs.user_state_dir("tpunb"))
+    folder = folder.expanduser().absolute()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def owner() -> str:
+    return os.environ.get("JUPYTERHUB_USER") or getpass.getuser()
+
+
+def machine() -> str:
+    return socket.gethostname().split(".")[0]
+
+
+def notebook_path() -> str | None:
+    return os.environ.get("JPY_SESSION_NAME") or None
+
+
+def ray_token() -> tuple[str | None, str]:
+    """The token for a Ray address, found as Ray finds it, and where it came from."""
+    if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
+        return token, "RAY_AUTH_TOKEN"
+    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    path = Path(named or "~/.ray/auth_token").expanduser()
+    if not named and not path.exists():
+        return None, ""
+    try:
+        return path.read_text(encoding="utf-8-sig").strip(), str(path)
+    except (OSError, UnicodeError) as error:
+        raise ClusterError(
+            f"Cannot read the Ray token from {path}: {error}",
+            "Point RAY_AUTH_TOKEN_PATH at the token's file, or set RAY_AUTH_TOKEN.",
+        ) from None

@@ -1,0 +1,61 @@
+"""Durations, sizes and counts, read and written as people do."""
+
+from __future__ import annotations
+
+import re
+
+from tpunb.errors import TpunbError
+
+_SECONDS_PER = {
+    **dict.fromkeys(["ms"], 0.001),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+_NUMBER = r"(?:\d{1,9}(?:\.\d{1,9})?|\.\d{1,9})"
+_TERM = rf"({_NUMBER})\s*([a-z]+)\s*"
+MAX_DURATION_S = 7 * 86400
+
+
+def parse_duration(value: str | float, option: str, *, bare_is_seconds: bool = False) -> float:
+    """Seconds in `value`: a number of seconds, or text such as `90s`, `30 min` or `1h30m`."""
+    seconds = _read(value, option, bare_is_seconds) if isinstance(value, str) else float(value)
+    if not 0 <= seconds <= MAX_DURATION_S:
+        raise TpunbError(f"{option} must be between 0 and 7 days, not {value}.")
+    return seconds
+
+
+def _read(value: str, option: str, bare_is_seconds: bool) -> float:
+    text = value.strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        if bare_is_seconds or float(text) == 0:
+            return float(text)
+        raise TpunbError(f"{option} {text} has no unit.", f"Write {text}s, {text}m or {text}h.")
+    terms = re.findall(_TERM, text) if re.fullmatch(f"(?:{_TERM}){{1,4}}", text) else []
+    if not terms or any(unit not in _SECONDS_PER for _, unit in terms):
+        raise TpunbError(
+            f"{option} takes a duration, not {value[:40]!r}.", "Write it like 90s, 30m or 1h30m."
+        )
+    return sum(float(number) * _SECONDS_PER[unit] for number, unit in terms)
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{round(seconds, 1):g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = [(hours, "h"), (minutes, "min"), (rest if seconds < 600 else 0, "s")]
+    return " ".join(f"{amount} {unit}" for amount, unit in parts if amount)
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}" if size >= 100 else f"{size:.3g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
