@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +18,7 @@ from tpunb.errors import HostLostError, ReservationError, TpunbError
 from tpunb.hardware.inventory import ClusterSlice, Node
 from tpunb.hardware.layout import chip_layout
 from tpunb.host.actor import HostActor, HostFacts
+from tpunb.host.output import Batch
 from tpunb.host.startup import DeviceReport, KernelPlan
 from tpunb.protocol.messages import HostInfo
 from tpunb.units import format_duration, plural
@@ -60,6 +60,8 @@ class Host:
     actor: Any
     sees_launches: bool
     last_heard: float = field(default_factory=time.monotonic)
+    next_batch: int = 0
+    early_batches: dict[int, list[HostEvent]] = field(default_factory=dict)
 
 
 class Hosts:
@@ -67,7 +69,7 @@ class Hosts:
         self._reservation = reservation
         self._on_events = on_events
         self._seats: list[_Seat] = []
-        self._pumps: list[asyncio.Task[None]] = []
+        self._readers: set[asyncio.Task[object]] = set()
         self._hash_seed = secrets.randbelow(2**32 - 1) + 1
         self.by_index: list[Host] = []
 
@@ -84,12 +86,13 @@ class Hosts:
         hint = "hosts wait for one another; a firewall or a missing TPU webhook can block them"
         reports = await self._all(starts, stage, hint, _JAX_S, on_stage)
         self.by_index = _order_by_process_index(self._seats, reports)
-        self._pumps = [asyncio.create_task(self._pump(host)) for host in self.by_index]
+        for host in self.by_index:
+            self._start_reader(self._pump(host))
 
     async def stop(self) -> None:
         """Ends every kernel and what its cells started. Forgets the actors if one is gone."""
-        for pump in self._pumps:
-            pump.cancel()
+        for reader in self._readers:
+            reader.cancel()
         stops = [seat.actor.stop_kernel.remote() for seat in self._seats]
         try:
             await asyncio.wait_for(asyncio.gather(*stops), 35)
@@ -102,7 +105,8 @@ class Hosts:
         self._seats = []
 
     def execute(self, index: int, code: str, cell: dict[str, Any]) -> None:
-        self.by_index[index].actor.execute.remote(code, cell)
+        host = self.by_index[index]
+        self._start_reader(self._read(host, host.actor.execute.remote(code, cell, _POLL_S)))
 
     def tell(self, indices: Iterable[int], verb: str, *arguments: Any) -> None:
         for index in indices:
@@ -136,6 +140,7 @@ class Hosts:
         for seat in self._seats:
             seat.actor = actor_class.options(
                 num_cpus=0,
+                enable_task_events=False,  # a record for each poll would flood Ray's dashboard
                 resources={"TPU": seat.node.tpus},
                 runtime_env={"env_vars": _ACTOR_ENV, **({"pip": packages} if packages else {})},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(
@@ -204,14 +209,28 @@ class Hosts:
             raise ReservationError(f"{stage} failed on {seat}.", str(result))
         return result
 
+    def _start_reader(self, reading: Coroutine[Any, Any, object]) -> None:
+        reader = asyncio.create_task(reading)
+        self._readers.add(reader)
+        reader.add_done_callback(self._readers.discard)
+
+    async def _read(self, host: Host, call: Awaitable[Batch]) -> list[HostEvent] | None:
+        """Passes on a call's events in their turn. None if the actor is gone."""
+        try:
+            number, events = await call
+        except RayError:
+            return None
+        host.last_heard = time.monotonic()
+        host.early_batches[number] = events
+        while host.next_batch in host.early_batches:
+            self._on_events(host.info.index, host.early_batches.pop(host.next_batch))
+            host.next_batch += 1
+        return events
+
     async def _pump(self, host: Host) -> None:
-        with contextlib.suppress(RayError):
-            while True:
-                events = await host.actor.events.remote(_POLL_S)
-                host.last_heard = time.monotonic()
-                self._on_events(host.info.index, events)
-                if sum(len(event[2]) for event in events if event[0] == "text") > _FLOOD_CHARS:
-                    await asyncio.sleep(0.01)  # leave the loop time for Stop and the other hosts
+        while (events := await self._read(host, host.actor.events.remote(_POLL_S))) is not None:
+            if sum(len(event[2]) for event in events if event[0] == "text") > _FLOOD_CHARS:
+                await asyncio.sleep(0.01)  # leave the loop time for Stop and the other hosts
         cause = "went down with its Ray worker or node (preempted, evicted or out of memory)"
         self._on_events(host.info.index, [["died", cause, ""]])
 

@@ -31,7 +31,6 @@ class _Item(NamedTuple):
 class _Owed:
     """The showings of one item that went out without some hosts, which may yet send a copy."""
 
-    last_shown: float
     showings: int = 0
     copies: dict[int, int] = field(default_factory=dict)  # by host
 
@@ -73,9 +72,9 @@ class Merger:
                 return merged
             payloads = {host: self._pop(host) for host in heads[key]}
             if len(payloads) == len(self._queues):
-                self._forget_before(now - PATIENCE_S)  # every host is past those now
+                self._owed.clear()  # every host is past those now
             else:
-                self._remember(key, heads[key], now)
+                self._remember(key, heads[key])
             merged.append(Merged(key, payloads, False))
 
     def _choose(self, heads: dict[Hashable, list[int]], now: float) -> Hashable | None:
@@ -125,16 +124,11 @@ class Merger:
                 owed.copies[host] = owed.copies.get(host, 0) + 1
                 merged.append(Merged(key, {host: self._pop(host)}, True))
 
-    def _remember(self, key: Hashable, hosts: list[int], now: float) -> None:
-        owed = self._owed.pop(hash(key), None) or _Owed(now)
+    def _remember(self, key: Hashable, hosts: list[int]) -> None:
+        owed = self._owed.pop(hash(key), None) or _Owed()
         self._owed[hash(key)] = owed
-        owed.last_shown = now
         owed.showings += 1
         for host in hosts:
             owed.copies[host] = owed.copies.get(host, 0) + 1
         if len(self._owed) > _REMEMBERED_ITEMS:
-            self._owed.popitem(last=False)
-
-    def _forget_before(self, when: float) -> None:
-        while self._owed and next(iter(self._owed.values())).last_shown < when:
             self._owed.popitem(last=False)

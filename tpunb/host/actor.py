@@ -7,14 +7,13 @@ import importlib.util
 import os
 import socket
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tpunb.errors import TpunbError
 from tpunb.host import chip_files
+from tpunb.host.output import Batch
+from tpunb.host.process import KernelProcess
 from tpunb.host.startup import DeviceReport, KernelPlan, check_devices, is_emulated
-
-if TYPE_CHECKING:
-    from tpunb.host.process import KernelProcess
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,6 @@ class HostActor:
             return int(probe.getsockname()[1])
 
     async def start_kernel(self, plan: KernelPlan) -> DeviceReport | TpunbError:
-        # Imported late: `facts` must work in an image that lacks jupyter_client.
-        from tpunb.host.process import KernelProcess
-
         try:
             if not self._emulated:
                 await asyncio.to_thread(chip_files.wait_until_free, chip_files.tpu_device_files())
@@ -58,8 +54,10 @@ class HostActor:
         if self._kernel:
             await self._kernel.stop()
 
-    async def execute(self, code: str, cell: dict[str, Any]) -> None:
-        self._running.execute(code, cell)
+    async def execute(self, code: str, cell: dict[str, Any], wait_s: float) -> Batch:
+        """Starts a cell and returns its first events, so that a short cell costs one call."""
+        self._running.tell("execute", code, cell)
+        return await self.events(wait_s)
 
     async def ask(self, verb: str, *arguments: Any) -> Any:
         """Call the kernel's side thread, which answers while a cell runs or hangs."""
@@ -68,7 +66,7 @@ class HostActor:
         except TpunbError as error:
             return error
 
-    async def events(self, wait_s: float) -> list[list[Any]]:
+    async def events(self, wait_s: float) -> Batch:
         return await self._running.output.take(wait_s)
 
     @property

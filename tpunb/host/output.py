@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import codecs
-import contextlib
+import itertools
 import os
 from typing import Any
 
 import msgpack
+
+# Numbered, since two calls' answers can overtake each other.
+Batch = tuple[int, list[list[Any]]]
 
 _READ_BYTES = 1 << 16
 # Past this, reading pauses and the kernel's writes block: runaway output cannot fill memory.
@@ -33,35 +36,54 @@ class KernelOutput:
         self._open = {events_fd, *self._pipes}
         self._events: list[list[Any]] = []
         self._size = 0
-        self._any, self._urgent = asyncio.Event(), asyncio.Event()
+        self._takers: list[asyncio.Future[Batch]] = []
+        self._batch_numbers = itertools.count()
         self._loop = asyncio.get_running_loop()
         self.recent = ""
         for fd in self._open:
             os.set_blocking(fd, False)
         self._resume()
 
-    async def take(self, wait_s: float) -> list[list[Any]]:
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._any.wait(), wait_s)
-            if not self._urgent.is_set():
-                await asyncio.wait_for(self._urgent.wait(), _GATHER_S)
-        return self.take_now()
+    async def take(self, wait_s: float) -> Batch:
+        """The next events, or none after `wait_s`. Of several callers, the latest is served."""
+        taker: asyncio.Future[Batch] = self._loop.create_future()
+        self._takers.append(taker)
+        timeout = self._loop.call_later(wait_s, self._serve, taker)
+        if self._events:
+            self._serve(taker)
+        try:
+            return await taker
+        finally:
+            timeout.cancel()
 
-    def take_now(self) -> list[list[Any]]:
-        if self._size > _HIGH_WATER_BYTES:
-            self._resume()
-        events, self._events, self._size = self._events, [], 0
-        self._any.clear()
-        self._urgent.clear()
-        return events
+    def discard(self) -> None:
+        self.read()
+        self._take_now()
+        self.recent = ""
 
     def add(self, event: list[Any]) -> None:
         if event[0] == "text":
             self.recent = (self.recent + event[2])[-_RECENT_CHARS:]
         self._events.append(event)
-        self._any.set()
         if event[0] in _URGENT:
-            self._urgent.set()
+            self._loop.call_soon(self._serve_latest)
+        elif len(self._events) == 1:
+            self._loop.call_later(_GATHER_S, self._serve_latest)
+
+    def _serve_latest(self) -> None:
+        if self._events and self._takers:
+            self._serve(self._takers[-1])
+
+    def _serve(self, taker: asyncio.Future[Batch]) -> None:
+        if taker in self._takers:
+            self._takers.remove(taker)
+            taker.set_result((next(self._batch_numbers), self._take_now()))
+
+    def _take_now(self) -> list[list[Any]]:
+        if self._size > _HIGH_WATER_BYTES:
+            self._resume()
+        events, self._events, self._size = self._events, [], 0
+        return events
 
     def read(self) -> None:
         # Events first: the kernel lets the pipes empty before it sends one, so this keeps order.

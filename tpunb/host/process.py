@@ -6,7 +6,6 @@ import asyncio
 import dataclasses
 import itertools
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -16,8 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import msgpack
-from jupyter_client.blocking.client import BlockingKernelClient
-from jupyter_client.connect import write_connection_file
 
 import tpunb
 from tpunb.errors import HostLostError, ReservationError, TpunbError, error_named
@@ -31,16 +28,11 @@ _LAST_LINES = 12
 class KernelProcess:
     def __init__(self, plan: KernelPlan) -> None:
         self._plan = plan
-        # Under /tmp, not TMPDIR: a socket's path must stay under 104 bytes.
-        folder = tempfile.mkdtemp(prefix="tpunb-kernel-", dir="/tmp")
+        # A socket's path must stay under 104 bytes, which a long TMPDIR would break.
+        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
+        folder = tempfile.mkdtemp(prefix="tpunb-kernel-", dir=parent)
         mark = new_mark()
         self._sweeper = Sweeper(mark, folder)
-        connection_file, _ = write_connection_file(
-            f"{folder}/kernel.json",
-            transport="ipc",
-            ip=f"{folder}/k",
-            key=secrets.token_hex().encode(),
-        )
         env = kernel_environment(plan, os.environ, os.cpu_count() or 1)
         package_root = str(Path(tpunb.__file__).parent.parent)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [package_root, env.get("PYTHONPATH")]))
@@ -51,7 +43,7 @@ class KernelProcess:
         (stdout, kernel_stdout), (stderr, kernel_stderr) = os.pipe(), os.pipe()
         passed = [kernel_events.detach(), kernel_side.detach()]
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "tpunb.host.kernel", connection_file, *map(str, passed)],
+            [sys.executable, "-m", "tpunb.host.kernel", folder, *map(str, passed)],
             stdin=subprocess.DEVNULL,
             stdout=kernel_stdout,
             stderr=kernel_stderr,
@@ -64,8 +56,6 @@ class KernelProcess:
             os.close(fd)
 
         self.output = KernelOutput(events.detach(), stdout, stderr)
-        self._client = BlockingKernelClient(connection_file=connection_file)
-        self._client.load_connection_file()
         self._call_ids = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._death: str | None = None
@@ -79,20 +69,15 @@ class KernelProcess:
             report = DeviceReport(**await self.ask("start", settings))
         except HostLostError:
             raise ReservationError(f"The kernel {self._death}.", self._last_output()) from None
-        self._client.shell_channel.start()
         # Start-up chatter belongs in Ray's log, not in the first cell.
-        self.output.read()
-        self.output.take_now()
         print(self.output.recent, end="", file=sys.stderr)
-        self.output.recent = ""
+        self.output.discard()
         return report
 
-    def execute(self, code: str, cell: dict[str, Any]) -> None:
+    def tell(self, verb: str, *arguments: Any) -> None:
+        """Like `ask`, with no answer. A dead kernel is reported through the events."""
         if self._death is None:
-            channel = self._client.shell_channel
-            channel.get_msgs()  # earlier replies; a cell's outcome arrives as an event instead
-            content = {"code": code, "silent": False, "stop_on_error": False}
-            channel.send(self._client.session.msg("execute_request", content, metadata=cell))
+            self._writer.write(msgpack.packb([None, verb, arguments]))
 
     async def ask(self, verb: str, *arguments: Any) -> Any:
         if self._death is not None:
@@ -130,7 +115,6 @@ class KernelProcess:
             if not call.done():
                 call.set_exception(error)
         self._writer.close()
-        self._client.shell_channel.close()
         await asyncio.to_thread(self._sweeper.sweep)
 
     def _last_output(self) -> str:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from ray.cluster_utils import Cluster
 
+from tpunb.hardware.inventory import WORKER_ID_LABEL
 from tpunb.hardware.shapes import Shape
 
 _ATTEMPTS = 3
+_CPUS = os.cpu_count() or 1
 _OBJECT_STORE_BYTES = 256 << 20
 _SYSTEM_CONFIG = {
     # Every worker here has a runtime env, so a prestarted one would only take memory and time.
@@ -24,6 +29,7 @@ _SYSTEM_CONFIG = {
 
 class Nodes:
     def __init__(self, folder: Path, dashboard_port: int) -> None:
+        self._folder, self._serials = folder, itertools.count()
         self._cluster = Cluster(shutdown_at_exit=False)
         # Without this file in its HOME, the head probes three clouds' metadata servers.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -41,23 +47,35 @@ class Nodes:
                 _system_config=_SYSTEM_CONFIG,
             )
 
-    def add_host(self, shape: Shape, slice_name: str, worker_id: int) -> Any:
-        # Ray labels the node from these, as on GKE. It asks a metadata server for any that is unset.
+    def add_hosts(self, shape: Shape, slice_name: str, worker_ids: Iterable[int]) -> Iterator[Any]:
+        """Starts them side by side, and yields each node in the order given."""
+        # Ray labels a node from these, as on GKE, and asks a metadata server for any that is unset.
+        # Threads share them, so each host's own worker id is set over this one below.
         identity = {
             "TPU_NAME": slice_name,
-            "TPU_WORKER_ID": str(worker_id),
+            "TPU_WORKER_ID": "1",
             "TPU_ACCELERATOR_TYPE": shape.ray_pod_type,
             "TPU_TOPOLOGY": shape.topology,
         }
+        # Any more at once, and a raylet may give up on its slow agent.
+        with mock.patch.dict(os.environ, identity), ThreadPoolExecutor(2 * _CPUS) as pool:
+            yield from pool.map(lambda worker_id: self._add_host(shape, worker_id), worker_ids)
+
+    def _add_host(self, shape: Shape, worker_id: int) -> Any:
+        head_resource = {shape.ray_head_resource: 1} if worker_id == 0 else {}
         for attempts_left in reversed(range(_ATTEMPTS)):
+            sockets = self._folder / f"host-{next(self._serials)}"  # Ray's own names would collide
             try:
-                with mock.patch.dict(os.environ, identity):
-                    return self._cluster.add_node(
-                        num_cpus=2,
-                        resources={"TPU": shape.chips_per_host},
-                        object_store_memory=_OBJECT_STORE_BYTES,
-                    )
-            except Exception:  # under load, a raylet gives up on its slow agent
+                return self._cluster.add_node(
+                    num_cpus=2,
+                    resources={"TPU": shape.chips_per_host, **head_resource},
+                    labels={WORKER_ID_LABEL: str(worker_id)},
+                    env_vars={"TPU_WORKER_ID": str(worker_id)},
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    raylet_socket_name=f"{sockets}-raylet",
+                    plasma_store_socket_name=f"{sockets}-store",
+                )
+            except Exception:
                 if not attempts_left:
                     raise
 

@@ -24,6 +24,7 @@ from tpunb.hardware.shapes import Shape
 
 LINGER_S = 60
 _TICK_S = 2
+_ADDING = "Adding emulated hosts"
 
 
 @dataclass
@@ -118,9 +119,10 @@ class Supervisor:
 
     def _add_slice(self, shape: Shape, client: socket.socket) -> None:
         built = _Slice(f"emulated-{shape.chip.name}-{shape.topology}-{next(self._serials)}", shape)
-        for worker_id in range(shape.hosts):
-            _tell(client, "stage", "Adding emulated hosts", f"{worker_id} of {shape.hosts} up")
-            built.hosts.append(self._nodes.add_host(shape, built.name, worker_id))
+        _tell(client, "stage", _ADDING, f"0 of {shape.hosts} up")
+        for node in self._nodes.add_hosts(shape, built.name, range(shape.hosts)):
+            built.hosts.append(node)
+            _tell(client, "stage", _ADDING, f"{len(built.hosts)} of {shape.hosts} up")
         self._slices.append(built)
 
     def _replace_dead_hosts(self) -> None:
@@ -129,9 +131,8 @@ class Supervisor:
             for worker_id, node in enumerate(built.hosts):
                 if not self._nodes.is_alive(node):
                     self._nodes.remove(node)
-                    built.hosts[worker_id] = self._nodes.add_host(
-                        built.shape, built.name, worker_id
-                    )
+                    [new] = self._nodes.add_hosts(built.shape, built.name, [worker_id])
+                    built.hosts[worker_id] = new
 
 
 def _tell(client: socket.socket, *message: str) -> None:

@@ -1,12 +1,15 @@
-"""Starts a host's kernel: `python -m tpunb.host.kernel CONNECTION_FILE EVENTS_FD SIDE_FD`."""
+"""Starts a host's kernel: `python -m tpunb.host.kernel FOLDER EVENTS_FD SIDE_FD`."""
 
 from __future__ import annotations
 
 import dataclasses
+import gc
 import os
 import signal
 import sys
 from pathlib import Path
+
+from tornado.ioloop import IOLoop
 
 from tpunb.errors import ReservationError
 from tpunb.host.kernel import progress
@@ -17,20 +20,23 @@ from tpunb.host.kernel.side import SideChannel
 from tpunb.host.startup import KernelPlan
 
 
-def main(connection_file: str, events_fd: int, side_fd: int) -> None:
+def main(folder: str, events_fd: int, side_fd: int) -> None:
     # A child of a Ray actor inherits a blocked SIGINT.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     for fd in (events_fd, side_fd):
         os.set_inheritable(fd, False)
-    work_folder = Path(connection_file).with_name("work")
+    work_folder = Path(folder, "work")
     work_folder.mkdir()
     os.chdir(work_folder)
 
+    gc.disable()  # start-up makes objects that all stay, and collecting would slow it
+    sys.modules["debugpy"] = None  # type: ignore[assignment]  # slow to load, and out of reach
     interrupts = Interrupts()
     outbox = Outbox(events_fd, interrupts)
     side = SideChannel(side_fd)
-    app = create_app(connection_file, outbox, interrupts)
+    app = create_app(folder, outbox, interrupts)
+    del sys.modules["debugpy"]
     progress.capture_tqdm(outbox)
 
     call_id, _, (settings,) = side.receive()
@@ -43,9 +49,15 @@ def main(connection_file: str, events_fd: int, side_fd: int) -> None:
         return
     arrays.describe_sharded_arrays(app.shell)
     counter = launches.LaunchCounter(outbox)
-    side.serve(services.Services(app.shell.user_ns, interrupts))
-    side.answer(call_id, {**dataclasses.asdict(report), "sees_launches": counter.visible})
-    counter.start()
+    gc.freeze()
+    gc.enable()
+
+    def report_ready() -> None:
+        side.serve(services.Services(app.kernel))
+        side.answer(call_id, {**dataclasses.asdict(report), "sees_launches": counter.visible})
+        counter.start()
+
+    IOLoop.current().add_callback(report_ready)
     app.start()
 
 

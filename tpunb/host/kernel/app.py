@@ -69,14 +69,9 @@ class HostKernel(IPythonKernel):
     shell: HostShell
     outbox: Outbox
 
-    def pre_handler_hook(self) -> None:
-        self.shell.interrupts.install()
-
-    def post_handler_hook(self) -> None:
-        pass
-
-    async def do_execute(self, code: str, *_: Any, **__: Any) -> dict[str, Any]:
-        cell = self.get_parent()["metadata"]
+    async def run_slice_cell(self, code: str, cell: dict[str, Any]) -> None:
+        """Not through Jupyter's shell channel, whose messages would double a short cell's time."""
+        self.shell.interrupts.install()  # an earlier cell may have replaced the handler
         self.shell.begin_cell(cell["label"], cell["first_line"])
         try:
             with self.shell.interrupts.cell(cell["number"]):
@@ -85,7 +80,6 @@ class HostKernel(IPythonKernel):
             self.shell.showtraceback()
         _LIBC.fflush(None)  # C's stdout is block-buffered on a pipe
         self.outbox.send("done", cell["number"], self.shell.end_cell())
-        return {"status": "ok", "execution_count": cell["number"]}
 
     async def _run(self, code: str) -> None:
         shell = self.shell
@@ -108,19 +102,20 @@ def _may_await(code: str) -> bool:
     return "await" in code or "async" in code
 
 
-def create_app(connection_file: str, outbox: Outbox, interrupts: Interrupts) -> IPKernelApp:
+def create_app(folder: str, outbox: Outbox, interrupts: Interrupts) -> IPKernelApp:
     config = Config()
     config.HistoryManager.enabled = False
     config.InteractiveShell.cache_size = 0  # Out[n] would keep every shown array in HBM
     config.InteractiveShell.display_page = True
-    config.Kernel._execute_sleep = 0
     session = OutboxSession()
     session.outbox = outbox
     sys.stdout, sys.stderr = OutboxStream(outbox, "stdout", 1), OutboxStream(outbox, "stderr", 2)
     app = IPKernelApp.instance(
         config=config,
         session=session,
-        connection_file=connection_file,
+        connection_file=f"{folder}/kernel.json",
+        transport="ipc",
+        ip=f"{folder}/ipc",
         kernel_class=HostKernel,
         outstream_class=None,
     )

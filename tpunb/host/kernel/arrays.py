@@ -14,12 +14,11 @@ from tpunb.units import format_bytes, plural
 def describe_sharded_arrays(shell: InteractiveShell) -> None:
     assert shell.display_formatter is not None
     text = shell.display_formatter.formatters["text/plain"]
-    text.for_type(jax.Array, _print_array)
+    text.for_type(type(jax.device_put(0)), _print_array)  # jax.Array is not among its bases
 
 
 def _print_array(array: Any, printer: Any, _cycle: bool) -> None:
-    concrete = not isinstance(array, jax.core.Tracer) and not array.is_deleted()
-    if not concrete or array.sharding.is_fully_replicated:
+    if array.is_deleted() or array.sharding.is_fully_replicated:
         printer.text(repr(array))
         return
     sharding = array.sharding

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
+import socket
+import time
 from typing import Any
 
 import jax
@@ -24,6 +27,8 @@ def start_jax(plan: KernelPlan) -> DeviceReport:
         options["partition_index" if takes_partition else "slice_index"] = plan.slice_index
     if "jax_enable_preemption_service" in jax.config.values:
         jax.config.update("jax_enable_preemption_service", False)  # it swallows SIGTERM
+    if plan.rank != 0:
+        _wait_for_listener(plan.coordinator)
     coordinator = join_address(*plan.coordinator)
     jax.distributed.initialize(
         coordinator_address=coordinator,
@@ -45,6 +50,15 @@ def start_jax(plan: KernelPlan) -> DeviceReport:
         local_coords=[list(device.coords) for device in devices if hasattr(device, "coords")],
         jax_version=jax.__version__,
     )
+
+
+def _wait_for_listener(address: tuple[str, int], patience_s: float = 10) -> None:
+    """JAX would wait too, but sleeps a second or more after each refused connection."""
+    deadline = time.monotonic() + patience_s
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection(address, patience_s):
+            return
+        time.sleep(0.02)
 
 
 def _managed_by_tpunb(*_: Any, **__: Any) -> None:

@@ -13,6 +13,7 @@ import socket
 import termios
 import threading
 import time
+from collections import deque
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -34,11 +35,12 @@ class Outbox:
         self._interrupts = interrupts
         self._pipes = (os.dup(1), os.dup(2))
         self._lock = threading.RLock()
-        self._batch: list[tuple[str, str]] = []
+        self._batch: deque[tuple[str, str]] = deque()
         self._batch_chars = 0
         self._window_end = 0.0
         self._window_writes = 0
-        self._batch_waits = threading.Event()
+        self._flooding = False
+        self._flood_began = threading.Event()
         self.forked = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
         threading.Thread(target=self._flush_batches, name="tpunb-outbox", daemon=True).start()
@@ -50,20 +52,23 @@ class Outbox:
                 self._transmit(event)
 
     def write(self, stream: str, text: str) -> None:
-        with self._interrupts, self._lock:
-            self._batch.append((stream, text))
-            self._batch_chars += len(text)
-            if (now := time.monotonic()) > self._window_end:
-                self._window_end, self._window_writes = now + _WINDOW_S, 0
-            self._window_writes += 1
-            if self._window_writes <= _UNBATCHED_WRITES or self._batch_chars > _BATCH_CHARS:
-                self.flush()
-            elif len(self._batch) == 1:
-                self._batch_waits.set()
+        self._batch.append((stream, text))
+        self._batch_chars += len(text)
+        if self._flooding and self._batch_chars < _BATCH_CHARS:
+            return
+        self.flush()
+        if (now := time.monotonic()) > self._window_end:
+            self._window_end, self._window_writes = now + _WINDOW_S, 0
+        self._window_writes += 1
+        if self._window_writes > _UNBATCHED_WRITES:
+            with self._interrupts:
+                self._flooding = True
+                self._flood_began.set()
 
     def flush(self) -> None:
         with self._interrupts, self._lock:
-            batch, self._batch, self._batch_chars = self._batch, [], 0
+            self._batch_chars = 0
+            batch = [self._batch.popleft() for _ in range(len(self._batch))]
             for stream, writes in groupby(batch, itemgetter(0)):
                 text = "".join(map(itemgetter(1), writes))
                 for start in range(0, len(text), _BATCH_CHARS):
@@ -83,9 +88,10 @@ class Outbox:
         )
 
     def _flush_batches(self) -> None:
-        while self._batch_waits.wait():
+        while self._flood_began.wait():
             time.sleep(_WINDOW_S)
-            self._batch_waits.clear()
+            self._flood_began.clear()
+            self._flooding = False  # before the flush, so that no write is left behind
             self.flush()
 
 

@@ -9,14 +9,18 @@ import jax
 import numpy as np
 
 from tpunb.errors import TpunbError
-from tpunb.host.kernel.interrupts import Interrupts
+from tpunb.host.kernel.app import HostKernel
 from tpunb.protocol.values import dump_value, load_value
 
 
 class Services:
-    def __init__(self, namespace: dict[str, Any], interrupts: Interrupts) -> None:
-        self._namespace = namespace
-        self._interrupts = interrupts
+    def __init__(self, kernel: HostKernel) -> None:
+        self._kernel = kernel
+        self._namespace: dict[str, Any] = kernel.shell.user_ns
+        self._interrupts = kernel.shell.interrupts
+
+    def execute(self, code: str, cell: dict[str, Any]) -> None:
+        self._kernel.io_loop.add_callback(self._kernel.run_slice_cell, code, cell)
 
     def interrupt(self, cell: int) -> None:
         self._interrupts.stop(cell)

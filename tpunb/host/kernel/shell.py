@@ -5,6 +5,8 @@ from __future__ import annotations
 import builtins
 import contextlib
 import getpass
+import shutil
+import subprocess
 import sys
 from typing import Any, NoReturn
 
@@ -57,6 +59,13 @@ class HostShell(ZMQInteractiveShell):
         self.showtraceback()
 
     showindentationerror = showsyntaxerror
+
+    def system(self, cmd: str) -> None:
+        """`!command`. IPython's own forks, which JAX warns against, and swallows a Stop."""
+        sys.stdout.flush()
+        command = self.var_expand(cmd, depth=1)
+        shell = shutil.which("bash")
+        self.user_ns["_exit_code"] = subprocess.call(command, shell=True, executable=shell)
 
     def ask_exit(self) -> NoReturn:
         raise RuntimeError("exit() does not end a slice. Use %tpu_restart or %tpu_release.")

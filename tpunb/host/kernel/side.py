@@ -44,8 +44,13 @@ class SideChannel:
                 self.fail(call_id, TpunbError(f"{type(error).__name__}: {error}"))
 
         def listen() -> None:
-            while True:  # a thread for each call, so that a slow one never delays a Stop
-                threading.Thread(target=handle, args=self.receive(), daemon=True).start()
+            while True:
+                call_id, verb, arguments = self.receive()
+                if call_id is None:  # wants no answer, and returns at once
+                    getattr(services, verb)(*arguments)
+                else:  # on its own thread, so that a slow call never delays a Stop
+                    call = (call_id, verb, arguments)
+                    threading.Thread(target=handle, args=call, daemon=True).start()
 
         threading.Thread(target=listen, name="tpunb-side", daemon=True).start()
 

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST := .tools/oldest
+
+.PHONY: lab test lint bench
+
+lab: .venv/installed
+	$(BIN)/tpunb lab $(LAB_OPTIONS)
+
+test: .venv/installed-dev $(OLDEST)/installed
+	$(BIN)/pytest $(PYTEST_OPTIONS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	for script in benchmarks/bench_*.py; do PATH="$(CURDIR)/$(BIN):$$PATH" python $$script || exit; done
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("tpunb needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+# pip compiles bytecode as it installs. Without that, Ray takes four times as long to start.
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/installed
+
+# The oldest cluster that tpunb supports. Without a Python 3.10, its tests are skipped by name.
+$(OLDEST)/installed: tests/oldest-cluster.txt
+	rm -rf $(OLDEST)
+	if command -v micromamba >/dev/null; then \
+	    micromamba create --quiet --yes --prefix "$(CURDIR)/$(OLDEST)" --channel conda-forge python=3.10 pip; \
+	elif python3.10 -V >/dev/null 2>&1; then python3.10 -m venv $(OLDEST); fi
+	if [ -d $(OLDEST) ]; then $(OLDEST)/bin/python -m pip install --quiet -r $< && touch $@; fi

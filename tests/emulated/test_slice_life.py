@@ -1,0 +1,132 @@
+import os
+import re
+import stat
+
+import pytest
+
+import tpunb
+from tests.helpers import STANDINS, Notebook, eventually, is_gone, tpunb_command
+from tpunb import settings
+from tpunb.client import registry
+from tpunb.clusters.emulator.target import EmulatorTarget
+
+SPAWN = """%%tpu
+import os, subprocess
+kept = 1
+print(os.getpid(), subprocess.Popen(["sleep", "600"], start_new_session=True, env={}).pid)
+os.system("(setsid sleep 600 >/dev/null & echo $!)");
+"""
+
+
+@pytest.fixture
+def notebook():
+    notebook = Notebook(env={**os.environ, "JPY_SESSION_NAME": "/x/life.ipynb", "TOKEN": "hunter2"})
+    yield notebook
+    notebook.run("%tpu_release")
+    notebook.close()
+
+
+def spawn(notebook):
+    pids = [int(pid) for pid in re.findall(r"\b\d{2,}\b", notebook.run(SPAWN).stdout)]
+    assert len(pids) == 6 and not any(map(is_gone, pids))
+    return pids
+
+
+def test_a_slice_from_reserving_to_release(notebook):
+    assert "holds no slice" in notebook.fail("%tpu 1").error
+    line = "%tpu_slice v4-16 --env TOKEN --env PLAIN='a b' --idle 2h"
+    cell = notebook.run(line)
+    assert re.search(r"✓ Starting JAX on 2 hosts +\d+\.\d s", cell.text)
+    assert "emulated" in cell.text and "2 h idle" in cell.text
+    assert any("… Starting JAX" in text for text in cell.history)
+
+    # The token and the secret reach the hosts and nothing that others can read.
+    assert (
+        notebook.run("%tpu import os; os.environ['TOKEN'][::-1], os.environ['PLAIN']").text
+        == "('2retnuh', 'a b')\n"
+    )
+    [record] = registry.all_records()
+    api = EmulatorTarget().api()
+    public = cell.text + api.logs(record.job_id) + str(api._json("GET", "/api/jobs/"))
+    public += str(api._list("actors", "=", "ALIVE"))
+    assert "hunter2" not in public and record.secret not in public
+    [file] = (settings.state_dir() / "slices").glob("*.json")
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600 and "hunter2" not in file.read_text()
+
+    pids = spawn(notebook)
+    assert "Starting JAX" not in notebook.run(line).text
+    error = notebook.fail("%tpu_slice 4x4 v6e").error
+    assert "held already, as 2x2x2 v4" in error and "%tpu_release" in error
+    notebook.restart()
+    notebook.run(line)
+    assert notebook.run("%tpu kept").text == "1\n"
+    assert re.search(
+        r"life-\w+ \(this notebook\) .* 2x2x2 v4 \(emulated\) +ready",
+        notebook.run("%tpu_status").text,
+    )
+
+    assert "--clear" in notebook.fail("%tpu_restart").error
+    notebook.run("%tpu_restart --clear")
+    assert all(map(is_gone, pids))
+    assert (
+        notebook.run("%tpu import os; 'kept' in dir(), os.environ['PLAIN']").text
+        == "(False, 'a b')\n"
+    )
+
+    error = notebook.fail(
+        "%%tpu\nimport jax, time\nif jax.process_index() == 1:\n"
+        "    print('last words'); os.kill(os.getpid(), 11)\ntime.sleep(600)"
+    ).error
+    assert error.startswith("HostLostError: The kernel on host 1 was killed by SIGSEGV")
+    assert "| last words" in error
+    assert notebook.fail("%tpu 1").error == error
+    notebook.run("%tpu_restart --clear")
+
+    pids = spawn(notebook)
+    assert "Released" in notebook.run("%tpu_release").text
+    assert all(map(is_gone, pids)) and not registry.all_records()
+    assert all(found.free for found in tpunb.connect("local").slices())
+
+
+def test_the_command_line_sees_and_releases_a_notebooks_slice(notebook):
+    notebook.run("%tpu_slice 2x2x2 v4 --name Shared")
+    pids = spawn(notebook)
+    assert re.search(r"shared .* ready", tpunb_command("status").stdout)
+    assert "You hold: shared" in tpunb_command("release", "other").stderr
+    assert tpunb_command("release", "shared").stdout == "Released shared.\n"
+    eventually(lambda: all(map(is_gone, pids)))
+    assert "no longer held: its Ray job was stopped" in notebook.fail("%tpu 1").error
+
+
+def test_a_killed_driver_leaves_no_process_behind(notebook):
+    import psutil
+
+    notebook.run("%tpu_slice 2x2x2 v4")
+    pids = spawn(notebook)
+    [record] = registry.all_records()
+    own = f"--job={record.job_id}"
+    [driver] = [p for p in psutil.process_iter(["cmdline"]) if own in (p.info["cmdline"] or [])]
+    driver.kill()
+    assert "died, and the slice went with it" in notebook.fail("%tpu 1").error
+    eventually(lambda: all(map(is_gone, pids)))
+
+
+def test_launches_keep_a_quiet_cell_alive_and_a_hung_one_expires():
+    with tpunb.connect("local") as cluster, cluster.reserve("2x2x2 v4", idle="3s") as held:
+        held.run(
+            "import jax, time\nstep = jax.jit(lambda n: n + 1)\n"
+            "for _ in range(70): step(1); time.sleep(0.1)"
+        )
+        with pytest.raises(tpunb.ReservationError, match="idle for 3 s"):
+            held.run("time.sleep(600)")
+    assert all(found.free for found in cluster.slices())
+
+
+def test_host_n_is_process_n_whatever_its_worker_id():
+    env = {"PYTHONPATH": str(STANDINS / "shuffled_ranks")}
+    with tpunb.connect("local") as cluster, cluster.reserve("4x4 v6e", env=env) as held:
+        assert [host.worker_id for host in held.hosts] == [3, 0, 1, 2]
+        assert held.hosts[1].chip_coords == [(2, 0, 0), (3, 0, 0), (2, 1, 0), (3, 1, 0)]
+        code = "import jax, os; print(jax.process_index(), os.environ['TPU_WORKER_ID'])"
+        result = held.run(code, hosts=[0, 2])
+        assert {n: host.stdout for n, host in result.hosts.items()} == {0: "0 3\n", 2: "2 1\n"}

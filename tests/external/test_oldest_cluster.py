@@ -1,0 +1,38 @@
+"""Ray 2.55, Python 3.10 and JAX 0.6.2 on the cluster, under this notebook's newer ones."""
+
+import os
+
+import pytest
+
+import tpunb
+from tests.helpers import eventually, execute_tutorial
+
+
+def test_the_first_tutorial_runs_unchanged(oldest, tmp_path):
+    cells = execute_tutorial(
+        "01_first_slice.ipynb", tmp_path, {**os.environ, "TPUNB_CLUSTER": oldest.url}
+    )
+    text = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
+    losses = [float(line.split()[-1]) for line in text.splitlines() if line.startswith("step")]
+    assert "16 devices in all\n" in text and oldest.url in text and "Gloo" not in text
+    assert len(losses) == 6 and losses[-1] < losses[0] / 10
+
+
+def test_bundles_follow_worker_ids_and_a_timeout_leaves_nothing_pending(oldest):
+    with tpunb.connect(oldest.url) as cluster, cluster.reserve("4x4 v6e", idle="4s") as held:
+        code = "import jax, ray, sys; print(sys.version[:4], ray.__version__[:4], jax.__version__)"
+        assert held.run(code).hosts[3].stdout == "3.10 2.55 0.6.2\n"
+        # Longer than the idle limit, and silent: only its launches keep it.
+        held.run("import time\nf = jax.jit(abs)\nfor _ in range(60): f(1); time.sleep(0.1)")
+        cluster.reserve("4x4 v6e", idle="1h")
+
+        [group] = [group for group in oldest.groups() if len(group["bundles"]) == 4]
+        workers = {
+            node.node_id: node.labels.get("ray.io/tpu-worker-id") for node in oldest.api.nodes()
+        }
+        assert [workers[bundle["node_id"]] for bundle in group["bundles"]] == ["0", "1", "2", "3"]
+
+        with pytest.raises(tpunb.ReservationError, match="old is held by"):
+            cluster.reserve("4x4 v6e", name="second", wait="1s", on_stage=lambda *_: None)
+        assert len(oldest.groups()) == 2
+    assert eventually(lambda: not oldest.groups())
