@@ -39,7 +39,7 @@ class Holding:
 
 
 def connect(target: str | None = None) -> Cluster:
-    """`local` for the emulator, or a Ray dashboard's address. By default TPUNB_CLUSTER, or local."""
+    """Takes `local` or a Ray dashboard's address. The default is TPUNB_CLUSTER, else `local`."""
     resolved = resolve_target(target)
     resolved.check()
     return Cluster(resolved)

@@ -184,12 +184,12 @@ class Connection:
 
     async def _send_requests(self, ws: aiohttp.ClientWebSocketResponse) -> None:
         # All that is unanswered goes again. The driver knows a repeat by its id.
-        self._outgoing = outgoing = asyncio.Queue()
+        self._outgoing = asyncio.Queue()
         for call in self._calls.values():
-            outgoing.put_nowait(call)
+            self._outgoing.put_nowait(call)
         with contextlib.suppress(ConnectionError, aiohttp.ClientError):
             while True:
-                await ws.send_bytes((await outgoing.get()).data)
+                await ws.send_bytes((await self._outgoing.get()).data)
 
     def _receive(self, event: m.Event) -> None:
         if event.seq is not None:
@@ -224,7 +224,7 @@ def _raise_if_refused(error: aiohttp.WSServerHandshakeError) -> None:
     if error.status == 401:
         raise ClusterError("The slice's driver refused this notebook's secret.", remedy) from None
     if error.status == 426:
-        theirs = (error.headers or {}).get(wire.VERSION_HEADER)
+        theirs = error.headers and error.headers.get(wire.VERSION_HEADER)
         raise ClusterError(
             f"The slice's driver speaks protocol {theirs}, and this tpunb speaks {wire.VERSION}.",
             f"Another version of tpunb reserved it. {remedy}",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import gc
+import logging
 import os
 import signal
 
@@ -38,7 +39,7 @@ def main() -> None:
         parser.add_argument(option, required=True)
     parser.add_argument("--slices", type=int, required=True)
     arguments = parser.parse_args()
-    ray.init(address="auto", log_to_driver=False, logging_level="warning")
+    ray.init(address="auto", log_to_driver=False, logging_level=logging.WARNING)
     gc.freeze()  # a full collection over Ray's modules would stall a cell
     asyncio.run(serve(arguments))
 

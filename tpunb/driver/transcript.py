@@ -13,9 +13,9 @@ from typing import Any
 from tpunb.driver.lines import LineBuffer
 from tpunb.driver.merge import Merged, Merger
 from tpunb.hostsets import name_hosts
-from tpunb.protocol.messages import Bar, Clear, Display, Note, OpenLine, Piece, Text
+from tpunb.protocol.messages import Bar, Clear, Display, Note, OpenLine, Piece, Stream, Text
 
-_STREAMS = ("stdout", "stderr")
+_STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 _OPEN_LINE_DELAY_S = 0.2
 _OPEN_LINE_CHARS = 2000
 _REMEMBERED_DISPLAYS = 20_000

@@ -18,7 +18,7 @@ _LEADING_OPTIONS = re.compile(r"(?:\s*--[A-Za-z]+(?:=|\s+)\S+)*")
 
 @magics_class
 class CellMagics(Magics):
-    @cell_magic("tpu")
+    @cell_magic("tpu")  # type: ignore[arg-type]
     def tpu_cell(self, line: str, cell: str) -> None:
         """%%tpu [--hosts 0,2-3] [--timeout 10m]
 
@@ -27,7 +27,7 @@ class CellMagics(Magics):
         self._run(cell, _RUN.parse(line), first_line=2)
 
     @no_var_expand  # braces and dollars in the statement belong to the hosts
-    @line_magic("tpu")
+    @line_magic("tpu")  # type: ignore[arg-type]
     def tpu_line(self, line: str) -> None:
         """%tpu [--hosts 0,2-3] [--timeout 10m] STATEMENT
 

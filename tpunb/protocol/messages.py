@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from tpunb.errors import TpunbError
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Stream = Literal["stdout", "stderr"]
 State = Literal["reserving", "ready", "running", "restarting", "host lost"]
 
 
@@ -84,7 +85,7 @@ class Request(Message):
 class Text(Message):
     type: Literal["text"] = "text"
     hosts: list[int]
-    stream: Literal["stdout", "stderr"]
+    stream: Stream
     text: str
     late: bool = False
 
@@ -108,7 +109,7 @@ class OpenLine(Message):
 
     type: Literal["open_line"] = "open_line"
     hosts: list[int]
-    stream: Literal["stdout", "stderr"]
+    stream: Stream
     text: str
 
 

@@ -76,7 +76,7 @@ def _start(fixed_shapes: list[str] | None) -> tuple[EmulatorRecord, socket.socke
         assert connection is not None
         subprocess.run(
             [sys.executable, "-m", "tpunb.clusters.emulator", record.model_dump_json()],
-            stdin=listener,
+            stdin=listener.fileno(),
             stdout=log,
             stderr=log,
             cwd=folder,

@@ -47,7 +47,7 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
     except Exception as error:
         side.fail(call_id, ReservationError(f"{type(error).__name__}: {error}"))
         return
-    arrays.describe_sharded_arrays(app.shell)
+    arrays.describe_sharded_arrays(app.kernel.shell)
     counter = launches.LaunchCounter(outbox)
     gc.freeze()
     gc.enable()

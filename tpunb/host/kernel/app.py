@@ -121,5 +121,5 @@ def create_app(folder: str, outbox: Outbox, interrupts: Interrupts) -> IPKernelA
     )
     app.initialize([])
     app.kernel.outbox = outbox
-    app.shell.attach(interrupts)
+    app.kernel.shell.attach(interrupts)
     return app

@@ -9,6 +9,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 
 class Interrupts:
@@ -19,7 +20,7 @@ class Interrupts:
         self._held = 0
         self._pending = False
         self._main_thread = threading.get_ident()
-        self.awaiting: asyncio.Future[object] | None = None
+        self.awaiting: asyncio.Future[Any] | None = None
 
     def install(self) -> None:
         signal.signal(signal.SIGINT, self._on_signal)

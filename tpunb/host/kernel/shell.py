@@ -50,7 +50,7 @@ class HostShell(ZMQInteractiveShell):
             return super().run_cell_magic(magic_name, line, cell)
 
     def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
-        _, error, traceback = exc_tuple or sys.exc_info()
+        error, traceback = (exc_tuple or sys.exc_info())[1:]
         if error is not None:
             with contextlib.suppress(KeyboardInterrupt), self.interrupts:
                 self._error = describe_exception(error, traceback, self.compile)
@@ -70,7 +70,7 @@ class HostShell(ZMQInteractiveShell):
     def ask_exit(self) -> NoReturn:
         raise RuntimeError("exit() does not end a slice. Use %tpu_restart or %tpu_release.")
 
-    def _tee(self, channel: str) -> contextlib.nullcontext[None]:
+    def _tee(self, channel: str) -> Any:
         # IPython 9 would keep a copy of everything that a cell prints.
         return contextlib.nullcontext()
 
