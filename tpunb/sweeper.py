@@ -13,6 +13,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -25,6 +26,7 @@ def new_mark() -> str:
 
 class Sweeper:
     def __init__(self, mark: str, folder: str) -> None:
+        self._sweeping = threading.Lock()
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, mark, folder],
             stdin=subprocess.PIPE,
@@ -41,8 +43,9 @@ class Sweeper:
 
     def sweep(self) -> None:
         """End the processes now and wait until they are gone. A second call is harmless."""
-        if self._process.returncode is None:
-            self._process.communicate()
+        with self._sweeping:
+            if self._process.returncode is None:
+                self._process.communicate()
 
 
 def sweep(mark: str, folder: str, sessions: frozenset[int] = frozenset()) -> None:

@@ -85,7 +85,8 @@ def test_a_malformed_message(url, record, data):
 
 def test_an_oversized_message(url, record):
     big = messages.Request(id="a", body=messages.Run(code="kept = 0" + " " * (2 << 20)))
-    assert knock(url, record, wire.encode(big)) == ([], aiohttp.WSCloseCode.MESSAGE_TOO_BIG)
+    [refusal], _ = knock(url, record, wire.encode(big))
+    assert "over the limit" in refusal.message
 
 
 def test_a_dashboard_port_alone_is_explained(record, monkeypatch):

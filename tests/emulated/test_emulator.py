@@ -20,7 +20,8 @@ def emulator_processes():
 
 
 def supervisors():
-    return [p for p in emulator_processes() if "tpunb.clusters.emulator" in p.cmdline()]
+    commands = {p: p.as_dict(["cmdline"])["cmdline"] or [] for p in emulator_processes()}
+    return [p for p, words in commands.items() if "tpunb.clusters.emulator" in words]
 
 
 def test_a_shape_too_big_for_memory_is_refused_before_anything_starts():

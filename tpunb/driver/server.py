@@ -72,18 +72,19 @@ class Server:
         resume = request.headers.get(wire.NEXT_SEQ_HEADER, "")
         seq = int(resume) if resume.isdecimal() else journal.next_seq
         ws = web.WebSocketResponse(
-            max_msg_size=wire.MAX_REQUEST_BYTES[channel],
+            # Room to read one that is too big and say so. Past this, the connection is cut.
+            max_msg_size=2 * wire.MAX_REQUEST_BYTES[channel],
             compress=False,
             heartbeat=_HEARTBEAT_S if channel == wire.CONTROL else None,
         )
         await ws.prepare(request)
         if channel == wire.BULK:
-            await self._receive(ws)
+            await self._receive(ws, wire.MAX_REQUEST_BYTES[channel])
             return ws
         sender = asyncio.create_task(self._send_events(ws, seq))
         self._senders.add(sender)
         try:
-            await self._receive(ws)
+            await self._receive(ws, wire.MAX_REQUEST_BYTES[channel])
         finally:
             sender.cancel()
             self._senders.discard(sender)
@@ -108,16 +109,18 @@ class Server:
             async for data in self._handler.journal.follow(seq):
                 await ws.send_bytes(data)
 
-    async def _receive(self, ws: web.WebSocketResponse) -> None:
+    async def _receive(self, ws: web.WebSocketResponse, most_bytes: int) -> None:
         async for message in ws:
             if message.type == WSMsgType.ERROR:
                 return  # aiohttp has closed it, with 1009 if the message was too big
             try:
                 data = message.data if message.type == WSMsgType.BINARY else b""
+                if len(data) > most_bytes:
+                    raise ClusterError(f"A message is over the limit of {most_bytes:,} bytes.")
                 request = wire.decode(data, Request)
             except ClusterError as error:
                 await ws.send_bytes(wire.encode(Event(body=Failure.of(error))))
-                await ws.close(code=WSCloseCode.UNSUPPORTED_DATA, message=b"malformed message")
+                await ws.close(code=WSCloseCode.UNSUPPORTED_DATA, message=b"message refused")
                 return
             answer = asyncio.create_task(self._answer(ws, request))
             self._answers.add(answer)

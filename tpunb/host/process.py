@@ -91,6 +91,8 @@ class KernelProcess:
             del self._calls[call_id]
 
     async def stop(self) -> None:
+        # The sweeper goes first: once the kernel is dead, some of its children cannot be traced.
+        await asyncio.to_thread(self._sweeper.sweep)
         self._process.kill()
         await asyncio.shield(self._watcher)
 

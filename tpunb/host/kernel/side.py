@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import socket
 import threading
+import time
 from typing import Any
 
 import msgpack
 
 from tpunb.errors import TpunbError
+
+_SWEEPER_S = 5
 
 
 class SideChannel:
@@ -22,7 +25,9 @@ class SideChannel:
         while (call := next(self._unpacker, None)) is None:
             data = self._socket.recv(1 << 16)
             if not data:
-                os._exit(1)  # the actor is gone, and nobody can reach this kernel again
+                # The actor is gone. Its sweeper needs this process alive to find its children.
+                time.sleep(_SWEEPER_S)
+                os._exit(1)
             self._unpacker.feed(data)
         return list(call)
 
