@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from tpunb.client.cluster import Cluster, connect
     from tpunb.client.current import current
+    from tpunb.client.metrics import MetricsHistory
     from tpunb.client.results import CellResult, HostResult, PerHost
     from tpunb.client.slice import Slice
     from tpunb.hardware.parsing import parse_shape
@@ -34,6 +35,7 @@ __all__ = [
     "ClusterError",
     "HostLostError",
     "HostResult",
+    "MetricsHistory",
     "OutOfStepError",
     "PerHost",
     "ReservationError",
@@ -51,6 +53,7 @@ _LAZY_EXPORTS = {
     "CellResult": "client.results",
     "Cluster": "client.cluster",
     "HostResult": "client.results",
+    "MetricsHistory": "client.metrics",
     "PerHost": "client.results",
     "Shape": "hardware.shapes",
     "Slice": "client.slice",

@@ -26,7 +26,9 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_main_job_and_offers_the_tutorials(source, tmp_path, monkeypatch):
+def test_an_installed_copy_runs_the_main_job_and_offers_the_tutorials(
+    source, tmp_path, monkeypatch
+):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     clone, prefix, work = tmp_path / "clone", tmp_path / "venv", tmp_path / "work"
     shutil.copytree(REPO, clone, ignore=shutil.ignore_patterns(".*", "__pycache__"))

@@ -20,6 +20,7 @@ PLAN = KernelPlan(
     slice_index=0,
     slice_count=1,
     local_devices=4,
+    devices_per_chip=1,
     hash_seed=7,
 )
 REPORT = DeviceReport(0, "tpu", 8, [0, 1, 2, 3], [], "0.10.2")

@@ -13,6 +13,7 @@ from filelock import Timeout
 from tpunb import settings
 from tpunb.client import job, registry
 from tpunb.client.names import slice_name, slug
+from tpunb.client.offers import Offer, find_offers
 from tpunb.client.options import Duration, Env, check_slice_count, reserve_request
 from tpunb.client.registry import SliceRecord
 from tpunb.client.slice import Slice
@@ -119,6 +120,10 @@ class Cluster:
         """The physical slices that the cluster has now, and who holds each."""
         api = self._target.api()
         return find_slices(api.nodes()) if api else []
+
+    def offers(self) -> list[Offer]:
+        """For each shape: how many slices are up, how many are free, how many can be added."""
+        return find_offers(self.slices(), self._target.growth())
 
     def holdings(self) -> list[Holding]:
         """Every user's tpunb slices here."""

@@ -38,7 +38,7 @@ def switch_cluster(target: str) -> str:
     if cluster.name == "local":
         lines = ["Using the emulator, which starts with the first %tpu_slice."]
     if in_use.cluster is None or in_use.cluster.name != cluster.name:
-        if (held := in_use.slice) and held.is_held():
+        if held := held_slice():
             lines.append(
                 f"{held.name} is still held on {held.cluster_name}. "
                 f"Give it back with: %tpu_release {held.name}"
@@ -49,10 +49,14 @@ def switch_cluster(target: str) -> str:
     return "\n".join(lines)
 
 
+def held_slice() -> Slice | None:
+    return in_use.slice if in_use.slice and in_use.slice.is_held() else None
+
+
 def reserve(*shape: str, name: str | None = None, **options: Any) -> Slice:
     cluster = cluster_in_use()
-    if name is None and in_use.slice and in_use.slice.is_held():
-        name = in_use.slice.name  # never a second slice by accident
+    if name is None and (held := held_slice()):
+        name = held.name  # never a second slice by accident
     in_use.slice = cluster.reserve(*shape, name=name, **options)
     return in_use.slice
 
@@ -60,14 +64,19 @@ def reserve(*shape: str, name: str | None = None, **options: Any) -> Slice:
 def release(name: str | None) -> str:
     held = in_use.slice
     if held and (name is None or slice_name(name) == held.name):
-        held.release()
-        in_use.slice = None
+        release_slice(held)
         return f"Released {held.name}."
     target = in_use.cluster.name if in_use.cluster else resolve_target(None).name
     # After a kernel restart, the notebook's slice is still held under its default name.
     if name is None and registry.find(target, slice_name(None)) is None:
         return "This notebook holds no slice."
     return release_by_name(slice_name(name), target)
+
+
+def release_slice(held: Slice) -> None:
+    held.release()
+    if in_use.slice is held:
+        in_use.slice = None
 
 
 def release_by_name(name: str, preferred_target: str) -> str:

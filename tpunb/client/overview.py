@@ -21,7 +21,7 @@ def describe_slice(held: Slice) -> str:
         ]
     idle = format_duration(held.status().idle_limit_s)
     return (
-        f"{_times(count)}{shape} is ready on {held.cluster_name}: {', '.join(sizes)}.\n"
+        f"{held.size} is ready on {held.cluster_name}: {', '.join(sizes)}.\n"
         f"It is held as {held.name} until %tpu_release, or {idle} idle."
     )
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import keyword
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tpunb.client import job, registry
 from tpunb.client.cells import OnOutput, follow_cell, raise_for_outcome
@@ -24,6 +25,9 @@ from tpunb.protocol import messages as m
 from tpunb.protocol import wire
 from tpunb.protocol.values import dump_value, load_value
 from tpunb.units import format_bytes, parse_duration
+
+if TYPE_CHECKING:
+    from tpunb.client.metrics import MetricsHistory
 
 _ANSWER_S = 10
 
@@ -45,8 +49,7 @@ class Slice:
 
     def __repr__(self) -> str:
         emulated = ", emulated" if self.emulated else ""
-        count = f"{self.slices} × " if self.slices > 1 else ""
-        return f"<Slice {self.name}: {count}{self.shape} on {self.cluster_name}{emulated}>"
+        return f"<Slice {self.name}: {self.size} on {self.cluster_name}{emulated}>"
 
     def __enter__(self) -> Slice:
         return self
@@ -57,6 +60,16 @@ class Slice:
     @property
     def emulated(self) -> bool:
         return any(host.emulated for host in self.hosts)
+
+    @property
+    def size(self) -> str:
+        """`4x4 v6e`, or `2 × 4x4 v6e`."""
+        return f"{self.slices} × {self.shape}" if self.slices > 1 else str(self.shape)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it is known to be gone. Unlike `is_held`, this asks nobody."""
+        return self._control.ended is not None
 
     def is_held(self) -> bool:
         """False once the slice has ended. One that cannot be reached may still be held."""
@@ -138,6 +151,32 @@ class Slice:
         assert isinstance(status, m.Status)
         self.hosts = status.hosts
         return status
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The latest record for each chip. An unknown is None, with its reason in `gaps`."""
+        return self._history(m.GetMetrics(most_frames=1)).latest()
+
+    def metrics_history(self, last: Duration | None = None) -> MetricsHistory:
+        """Each second of the last hour, and means for the day before. `last` shortens it."""
+        since = 0.0
+        if last is not None:  # by the head's clock, which need not be ours
+            now = max(self.read_metrics(most_frames=1).times, default=time.time())
+            since = now - parse_duration(last, "last", bare_is_seconds=True)
+        return self._history(m.GetMetrics(since=since))
+
+    def read_metrics(self, since: float = 0, most_frames: int | None = None) -> m.Metrics:
+        """The driver's report as it crosses the wire, for views that append to what they have."""
+        request = m.GetMetrics(since=since, most_frames=most_frames)
+        report = self._control.ask(request, _ANSWER_S)
+        assert isinstance(report, m.Metrics)
+        return report
+
+    def _history(self, request: m.GetMetrics) -> MetricsHistory:
+        from tpunb.client.metrics import MetricsHistory, chips_of
+
+        hosts, report = self.status().hosts, self._transfer(request)
+        assert isinstance(report, m.Metrics)
+        return MetricsHistory(chips_of(self.shape, hosts), report)
 
     def restart(self, *, clear: bool = False, on_stage: OnStage | None = None) -> None:
         """Starts fresh kernels on the same slice, and ends the processes that cells started."""

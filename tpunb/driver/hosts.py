@@ -26,7 +26,10 @@ from tpunb.units import format_duration, plural
 HostEvent = list[Any]
 OnEvents = Callable[[int, list[HostEvent]], None]
 
-_ACTOR_ENV = {"RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1", "RAY_worker_niceness": "0"}
+_ACTOR_ENV = {"RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1", "RAY_worker_niceness": "0",
+    # The sweeper ends the kernel, and needs it alive to find what its cells started.
+    "RAY_kill_child_processes_on_worker_exit": "0",
+}
 _PACKAGES = {"jax": "jax[tpu]", "libtpu": "jax[tpu]", "ipykernel": "ipykernel"}
 _ACTORS_S = 700  # Ray gives a runtime env's installs 600 s
 _JAX_S = 330  # JAX gives its peers 300 s
@@ -129,15 +132,19 @@ class Hosts:
         self._seats = [_Seat(bundle, *place) for bundle, place in enumerate(places)]
         facts = await self._seat_actors([], "Starting the hosts' workers", on_stage)
         if packages := packages_to_install(facts):
-            for seat in self._seats:
-                ray.kill(seat.actor)
-            await self._seat_actors(packages, f"Installing {', '.join(packages)}", on_stage)
+            stage = f"Installing {', '.join(packages)}"
+            try:
+                await self._seat_actors([*packages, "tpu-info"], stage, on_stage)
+            except ReservationError:  # tpu-info only adds metrics, so try without it
+                await self._seat_actors(packages, stage, on_stage)
 
     async def _seat_actors(
         self, packages: list[str], stage: str, on_stage: OnStage
     ) -> list[HostFacts]:
         actor_class = ray.remote(HostActor)
         for seat in self._seats:
+            if seat.actor:
+                ray.kill(seat.actor)
             seat.actor = actor_class.options(
                 num_cpus=0,
                 enable_task_events=False,  # a record for each poll would flood Ray's dashboard
@@ -167,6 +174,7 @@ class Hosts:
             slice_index=seat.slice_index,
             slice_count=len(self._reservation.slices),
             local_devices=seat.taken.chips_per_host * seat.taken.shape.chip.devices,
+            devices_per_chip=seat.taken.shape.chip.devices,
             hash_seed=self._hash_seed,
             user_env=dict(env),
         )

@@ -13,15 +13,17 @@ from typing import Any
 from tpunb.driver.hosts import HostEvent, Hosts
 from tpunb.driver.journal import Journal
 from tpunb.driver.lease import Lease
+from tpunb.driver.recorder import Recorder
 from tpunb.driver.reserve import Demand, Reservation
 from tpunb.driver.runner import CellRunner
+from tpunb.driver.sampling import keep_sampling
 from tpunb.errors import CellError, ClusterError, HostLostError, TpunbError
 from tpunb.hostsets import name_hosts
 from tpunb.protocol import messages as m
 
 _REMEMBERED_REQUESTS = 1000
 _LEASE_CHECK_S = 0.25
-_QUERIES = (m.GetStatus, m.Interrupt, m.Push, m.Pull, m.ReadOverflow)
+_QUERIES = (m.GetStatus, m.GetMetrics, m.Interrupt, m.Push, m.Pull, m.ReadOverflow)
 
 
 class Session:
@@ -34,6 +36,9 @@ class Session:
         self._env: dict[str, str] = {}
         self._wait_s = 0.0
         self._starting: asyncio.Task[None] | None = None
+        self._starts = 0
+        self._recorder = Recorder([])
+        self._sampling: asyncio.Task[None] | None = None
         self._restarting = False
         self._stage: m.Stage | None = None
         self._turn = asyncio.Lock()  # cells and restarts take turns
@@ -53,7 +58,7 @@ class Session:
                 self.end_soon(reason)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._ending.wait(), _LEASE_CHECK_S)
-        for task in filter(None, [self._starting, *self._requests.values()]):
+        for task in filter(None, [self._starting, self._sampling, *self._requests.values()]):
             task.cancel()
         await self._hosts.stop()  # before the groups go, so the next holder finds the chips free
         self._reservation.release()
@@ -106,6 +111,8 @@ class Session:
                 pass
             case _ if self._lease.held_since is None:
                 raise ClusterError("The slice is still being reserved.", "Wait until it is ready.")
+            case m.GetMetrics():
+                return self._recorder.report(body, self._status())
             case m.Run():
                 return await self._run(request_id, body)
             case m.Restart():
@@ -144,6 +151,11 @@ class Session:
             await self._reservation.acquire(self._wait_s, self._on_stage)
         await self._hosts.start(self._env, self._on_stage)
         self._runner.reset()
+        self._starts += 1
+        if self._sampling is None:
+            self._recorder = Recorder([host.info for host in self._hosts.by_index])
+            self._sampling = asyncio.create_task(keep_sampling(self._hosts, self._recorder))
+        self._recorder.forget_launches()
 
     async def _restart(self) -> None:
         if self._runner.cell:
@@ -174,10 +186,11 @@ class Session:
             if queued:
                 show([m.Note(text="", lasting=False)])
             self._running_request, self._lease.last_activity = request_id, time.monotonic()
+            mark = self._recorder.begin_cell(request.label or "Cell", time.time())
             try:
                 return await self._runner.run(request, show)
             finally:
-                self._running_request = None
+                self._running_request, mark.end = None, time.time()
 
     def _interrupt(self, request_id: str) -> m.Done:
         if request_id == self._running_request and self._runner.cell:
@@ -201,7 +214,9 @@ class Session:
     def _on_events(self, host: int, events: list[HostEvent]) -> None:
         for event in events:
             self._lease.last_activity = time.monotonic()
-            if event[0] != "launched":
+            if event[0] == "launched":
+                self._recorder.note_launches(host, dict(event[1]))
+            else:
                 self._runner.receive(host, event)
 
     def _on_stage(self, name: str, detail: str) -> None:
@@ -223,6 +238,7 @@ class Session:
             idle_limit_s=lease.idle_limit_s,
             idle_left_s=lease.idle_left_s(now),
             hosts=[host.info for host in self._hosts.by_index],
+            starts=self._starts,
         )
 
     def _state(self) -> m.State:

@@ -26,6 +26,7 @@ class Chip:
     ray_max_axes: Axes | None = None
     axes_in_any_order: bool = False
     aliases: tuple[str, ...] = field(default=())
+    nickname: str = ""
 
     def __repr__(self) -> str:
         return f"Chip({self.name})"
@@ -119,6 +120,7 @@ CHIPS: Mapping[str, Chip] = {
             pod_chips=256,
             fixed_topologies=_FLAT,
             aliases=("trillium", "v6", "v6lite"),
+            nickname="Trillium",
         ),
         Chip(
             name="v7x",
@@ -135,6 +137,7 @@ CHIPS: Mapping[str, Chip] = {
             fixed_topologies=((1, 1, 1), *_BELOW_A_CUBE),
             ray_max_axes=(16, 24, 24),
             aliases=("ironwood", "v7"),
+            nickname="Ironwood",
         ),
     )
 }

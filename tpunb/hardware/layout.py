@@ -9,7 +9,7 @@ from tpunb.hardware.shapes import Shape
 
 Coords = tuple[int, int, int]
 
-_HOST_BLOCKS: dict[int, Coords] = {1: (1, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
+HOST_BLOCKS: dict[int, Coords] = {1: (1, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class ChipPlace:
 def chip_layout(shape: Shape, chips_per_host: int | None = None) -> list[ChipPlace]:
     """The slice's chips by index. Chips and hosts both count along x first, then y, then z."""
     size_x, size_y, size_z = (*shape.axes, 1)[:3]
-    block_x, block_y, _ = _HOST_BLOCKS[chips_per_host or shape.chips_per_host]
+    block_x, block_y, _ = HOST_BLOCKS[chips_per_host or shape.chips_per_host]
     hosts_x, hosts_y = size_x // block_x, size_y // block_y
     return [
         ChipPlace(index, (x, y, z), x // block_x + hosts_x * (y // block_y + hosts_y * z))

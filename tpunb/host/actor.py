@@ -11,9 +11,12 @@ from typing import Any
 
 from tpunb.errors import TpunbError
 from tpunb.host import chip_files
+from tpunb.host.metrics.sampler import Sampler, sources_for
+from tpunb.host.metrics.source import HostChips
 from tpunb.host.output import Batch
 from tpunb.host.process import KernelProcess
 from tpunb.host.startup import DeviceReport, KernelPlan, check_devices, is_emulated
+from tpunb.protocol.metrics import Reading
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class HostActor:
     def __init__(self) -> None:
         self._emulated = is_emulated(os.environ)
         self._kernel: KernelProcess | None = None
+        self._sampler: Sampler | None = None
 
     async def facts(self) -> HostFacts:
         needed = ["jax", "ipykernel"] + ([] if self._emulated else ["libtpu"])
@@ -48,9 +52,17 @@ class HostActor:
             check_devices(plan, report, self._emulated)
         except TpunbError as error:
             return error
+        chips = HostChips(plan.local_devices // plan.devices_per_chip, plan.devices_per_chip)
+        self._sampler = Sampler(sources_for(chips, self._kernel, os.environ))
         return report
 
+    async def sample(self) -> Reading | str:
+        return self._sampler.sample() if self._sampler else "the kernel is starting"
+
     async def stop_kernel(self) -> None:
+        if sampler := self._sampler:
+            self._sampler = None
+            await sampler.close()
         if self._kernel:
             await self._kernel.stop()
 

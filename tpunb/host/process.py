@@ -51,7 +51,8 @@ class KernelProcess:
             env=env,
             start_new_session=True,
         )
-        self._sweeper.include_session(self._process.pid)
+        self.pid = self._process.pid
+        self._sweeper.include_session(self.pid)
         for fd in (*passed, kernel_stdout, kernel_stderr):
             os.close(fd)
 

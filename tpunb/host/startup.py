@@ -24,6 +24,7 @@ class KernelPlan:
     slice_index: int
     slice_count: int
     local_devices: int
+    devices_per_chip: int
     hash_seed: int
     user_env: Mapping[str, str] = field(default_factory=dict, repr=False)
 

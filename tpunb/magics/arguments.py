@@ -6,7 +6,7 @@ import argparse
 import difflib
 import re
 import shlex
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tpunb.errors import TpunbError
 
@@ -36,6 +36,15 @@ class LineParser(argparse.ArgumentParser):
                 f"it does not take {flag[:40]}{f'; did you mean {close[0]}?' if close else ''}"
             )
         return arguments
+
+    def unparse(self, options: dict[str, Any], leave_out: str) -> str:
+        """The options that differ from their defaults, as they would be typed."""
+        words = []
+        for name, value in options.items():
+            if name != leave_out and value != self.get_default(name):
+                for item in value if isinstance(value, list) else [value]:
+                    words += [f"--{name}", str(item)]
+        return shlex.join(words)
 
     def error(self, message: str) -> NoReturn:
         raise TpunbError(f"{self.prog}: {message}", f"Usage: {self.usage}")

@@ -6,10 +6,9 @@ The client is imported on first use, which keeps `%load_ext tpunb` quick.
 from __future__ import annotations
 
 from IPython.core.magic import Magics, line_magic, magics_class
+from IPython.display import display
 
 from tpunb.client.current import current, in_use
-from tpunb.errors import ShapeError
-from tpunb.hardware.chips import CHIPS
 from tpunb.magics.arguments import LineParser
 
 _CONNECT = LineParser("%tpu_connect", "local | http://HEAD:8265")
@@ -26,6 +25,7 @@ _SLICE.add_argument("--wait", default="30m")
 _SLICE.add_argument("--idle")
 _SLICE.add_argument("--env", action="append", default=[])
 
+_MONITOR = LineParser("%tpu_monitor")
 _STATUS = LineParser("%tpu_status")
 
 _RESTART = LineParser("%tpu_restart", "--clear")
@@ -41,14 +41,16 @@ class SliceMagics(Magics):
     def tpu_connect(self, line: str) -> None:
         """%tpu_connect local | http://HEAD:8265
 
-        Choose the cluster: the emulator, or a Ray dashboard's address.
+        Choose the cluster: the emulator, or a Ray dashboard's address. Bare: choose from a list.
         """
         from tpunb.client.notebook import switch_cluster
 
-        target = _CONNECT.parse(line).target
-        if target is None:
-            _CONNECT.error("name a cluster")
-        print(switch_cluster(target))
+        if target := _CONNECT.parse(line).target:
+            print(switch_cluster(target))
+        else:
+            from tpunb.widgets.connector import Connector
+
+            display(Connector())
 
     @line_magic
     def tpu_slice(self, line: str) -> None:
@@ -56,19 +58,27 @@ class SliceMagics(Magics):
                                  [--env NAME[=VALUE]]
 
         Reserve a whole slice and start JAX on every host, or reattach to the one held already.
+        With no shape: the picker.
         """
-        from tpunb.client.notebook import reserve
-        from tpunb.client.overview import describe_slice
-        from tpunb.magics.stage_view import StageView
+        from tpunb.magics.reserving import pick, reserve_and_show
 
         options = vars(_SLICE.parse(line))
-        if not (shape := options.pop("shape")):
-            raise ShapeError(
-                "%tpu_slice needs a topology and a chip, like: %tpu_slice 4x4 v6e",
-                f"The chips are {', '.join(CHIPS)}.",
-            )
-        with StageView() as view:
-            view.finish(describe_slice(reserve(*shape, on_stage=view.on_stage, **options)))
+        if shape := options.pop("shape"):
+            reserve_and_show(shape, options)
+        else:
+            pick(options, _SLICE.unparse(options, leave_out="slices"))
+
+    @line_magic
+    def tpu_monitor(self, line: str) -> None:
+        """%tpu_monitor
+
+        Plot every chip's utilization and memory, live.
+        """
+        from tpunb.widgets.monitor import Monitor
+
+        _MONITOR.parse(line)
+        assert self.shell is not None
+        Monitor(current(), self.shell).show()
 
     @line_magic
     def tpu_status(self, line: str) -> None:

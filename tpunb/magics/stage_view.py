@@ -25,7 +25,7 @@ class StageView:
             self.on_stage.update_time()
             self._draw("✗")
 
-    def finish(self, summary: str) -> None:
+    def finish(self, summary: str = "") -> None:
         self.on_stage.update_time()
         self._draw("✓", summary)
 

@@ -55,6 +55,12 @@ class GetStatus(Message):
     type: Literal["get_status"] = "get_status"
 
 
+class GetMetrics(Message):
+    type: Literal["get_metrics"] = "get_metrics"
+    since: float = 0  # by the head's clock
+    most_frames: int | None = Field(default=None, ge=0)  # the latest ones
+
+
 class Push(Message):
     type: Literal["push"] = "push"
     values: bytes
@@ -71,7 +77,18 @@ class ReadOverflow(Message):
     offset: int = Field(ge=0)
 
 
-RequestBody = Reserve | Run | Interrupt | Restart | Release | GetStatus | Push | Pull | ReadOverflow
+RequestBody = (
+    Reserve
+    | Run
+    | Interrupt
+    | Restart
+    | Release
+    | GetStatus
+    | GetMetrics
+    | Push
+    | Pull
+    | ReadOverflow
+)
 
 
 class Request(Message):
@@ -182,6 +199,39 @@ class Status(Message):
     idle_limit_s: float
     idle_left_s: float
     hosts: list[HostInfo]
+    starts: int = 0  # how often the kernels were started; `hosts` changes only with it
+
+
+class Gap(Message):
+    metric: str
+    hosts: list[int]
+    reason: str
+
+
+class CellMark(Message):
+    label: str
+    start: float
+    end: float | None = None
+
+
+class Finding(Message):
+    kind: str
+    text: str
+    hosts: list[int] = []
+    metric: str | None = None
+
+
+class Metrics(Message):
+    """`values` holds little-endian float32 by time, metric and chip, with NaN for an unknown."""
+
+    type: Literal["metrics"] = "metrics"
+    names: list[str]
+    times: list[float]
+    values: bytes
+    gaps: list[Gap]  # of the latest time
+    cells: list[CellMark]
+    findings: list[Finding]
+    status: Status  # without its hosts
 
 
 class Raised(Message):
@@ -226,7 +276,7 @@ class Failure(Message):
         return cls(kind=type(error).__name__, message=str(error))
 
 
-Reply = Status | Finished | Pulled | Chunk | Done | Failure
+Reply = Status | Metrics | Finished | Pulled | Chunk | Done | Failure
 EventBody = Hello | Output | Stage | Ended | Reply
 
 

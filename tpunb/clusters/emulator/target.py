@@ -7,12 +7,13 @@ import json
 import socket
 from collections.abc import Iterator
 
-from tpunb.clusters.emulator import lifecycle
+from tpunb.clusters.emulator import lifecycle, memory
 from tpunb.clusters.emulator.record import EmulatorRecord, emulator_file, read_record
 from tpunb.clusters.ray_api import RayApi
-from tpunb.clusters.target import OnStage, Target
+from tpunb.clusters.target import Growth, OnStage, Target
 from tpunb.errors import ClusterError, error_named
-from tpunb.hardware.shapes import Shape
+from tpunb.hardware.chips import CHIPS
+from tpunb.hardware.shapes import Shape, shapes_of
 
 _TICK_S = 0.25
 
@@ -38,6 +39,16 @@ class EmulatorTarget(Target):
 
     def driver_routes(self, node_address: str, port: int) -> list[tuple[str, int]]:
         return [("127.0.0.1", port)]
+
+    def growth(self) -> list[Growth]:
+        record = read_record()
+        running = record is not None and record.is_running()
+        if record and running and record.fixed_shapes is not None:
+            return []
+        room = memory.available_bytes() - (0 if running else memory.HEAD_BYTES)
+        hosts = room // memory.HOST_BYTES
+        shapes = [s for chip in CHIPS.values() for s in shapes_of(chip) if s.hosts <= hosts]
+        return [Growth(shape, shape.chips_per_host, hosts // shape.hosts) for shape in shapes]
 
 
 def start_fixed(shapes: list[Shape], on_stage: OnStage) -> EmulatorRecord:

@@ -15,9 +15,12 @@ from tpunb.errors import ReservationError
 from tpunb.host.kernel import progress
 from tpunb.host.kernel.app import create_app
 from tpunb.host.kernel.interrupts import Interrupts
+from tpunb.host.kernel.launch_reports import report_launches
+from tpunb.host.kernel.ledger import Ledger
 from tpunb.host.kernel.outbox import Outbox
 from tpunb.host.kernel.side import SideChannel
 from tpunb.host.startup import KernelPlan
+from tpunb.hostsets import host_ranges
 
 
 def main(folder: str, events_fd: int, side_fd: int) -> None:
@@ -41,21 +44,23 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
 
     call_id, _, (settings,) = side.receive()
     try:
-        from tpunb.host.kernel import arrays, jax_start, launches, services
+        from tpunb.host.kernel import arrays, jax_start, launch_hooks, services
 
-        report = jax_start.start_jax(KernelPlan(**settings))
+        plan = KernelPlan(**settings)
+        report = jax_start.start_jax(plan)
     except Exception as error:
         side.fail(call_id, ReservationError(f"{type(error).__name__}: {error}"))
         return
     arrays.describe_sharded_arrays(app.kernel.shell)
-    counter = launches.LaunchCounter(outbox)
+    ledger = Ledger()
+    sees_launches = launch_hooks.install(ledger.record)
     gc.freeze()
     gc.enable()
 
     def report_ready() -> None:
         side.serve(services.Services(app.kernel))
-        side.answer(call_id, {**dataclasses.asdict(report), "sees_launches": counter.visible})
-        counter.start()
+        side.answer(call_id, {**dataclasses.asdict(report), "sees_launches": sees_launches})
+        report_launches(ledger, host_ranges(range(plan.process_count)), outbox)
 
     IOLoop.current().add_callback(report_ready)
     app.start()

@@ -121,5 +121,6 @@ def create_app(folder: str, outbox: Outbox, interrupts: Interrupts) -> IPKernelA
     )
     app.initialize([])
     app.kernel.outbox = outbox
+    app.kernel.shell.set_parent({})  # ipykernel 7.3 cannot show a result until it has one
     app.kernel.shell.attach(interrupts)
     return app

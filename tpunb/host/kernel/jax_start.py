@@ -41,7 +41,7 @@ def start_jax(plan: KernelPlan) -> DeviceReport:
     # Pasted scripts start with the one and end with the other. tpunb owns both.
     jax.distributed.initialize = jax.distributed.shutdown = _managed_by_tpunb
 
-    devices = jax.local_devices()
+    devices = sorted(jax.local_devices(), key=lambda device: device.id)
     return DeviceReport(
         process_index=jax.process_index(),
         platform=devices[0].platform,

@@ -10,6 +10,7 @@ import numpy as np
 
 from tpunb.errors import TpunbError
 from tpunb.host.kernel.app import HostKernel
+from tpunb.host.kernel.device_memory import DeviceMemory
 from tpunb.protocol.values import dump_value, load_value
 
 
@@ -18,6 +19,7 @@ class Services:
         self._kernel = kernel
         self._namespace: dict[str, Any] = kernel.shell.user_ns
         self._interrupts = kernel.shell.interrupts
+        self.device_memory = DeviceMemory().read
 
     def execute(self, code: str, cell: dict[str, Any]) -> None:
         self._kernel.io_loop.add_callback(self._kernel.run_slice_cell, code, cell)

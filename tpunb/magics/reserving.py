@@ -1,0 +1,30 @@
+"""What `%tpu_slice` shows: the stages and then the slice's card, or the picker."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from IPython.display import display
+
+from tpunb.client import notebook
+from tpunb.client.options import check_slice_count
+from tpunb.client.overview import describe_slice
+from tpunb.magics.stage_view import StageView
+
+
+def reserve_and_show(shape: list[str], options: dict[str, Any]) -> None:
+    with StageView() as view:
+        held = notebook.reserve(*shape, on_stage=view.on_stage, **options)
+        view.finish()
+    from tpunb.widgets.card import SliceCard
+
+    card = SliceCard(held)
+    card.text = describe_slice(held)
+    display(card)  # it polls once a browser shows it
+
+
+def pick(options: dict[str, Any], typed_options: str) -> None:
+    from tpunb.widgets.picker import Picker
+
+    check_slice_count(slices := options.pop("slices"))
+    display(Picker(slices, options, typed_options))

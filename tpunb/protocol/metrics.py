@@ -1,0 +1,51 @@
+"""What is measured for each chip. Emulated hosts have measures of their own, named as such."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    title: str
+    unit: str
+    meaning: str
+
+
+DUTY_CYCLE = Metric(
+    "duty_cycle", "Duty cycle", "%", "Share of the last 5 s in which the chip ran a program."
+)
+TENSORCORE = Metric(
+    "tensorcore_utilization", "TensorCore", "%", "Share of the TensorCores' peak that was used."
+)
+BANDWIDTH = Metric(
+    "bandwidth_utilization", "HBM bandwidth", "%", "Share of the HBM's bandwidth that was used."
+)
+HBM_USED = Metric("hbm_used", "HBM used", "bytes", "Memory in use on the chip.")
+HBM_TOTAL = Metric("hbm_total", "HBM total", "bytes", "Memory that programs can use on the chip.")
+PROCESS_CPU = Metric(
+    "process_cpu",
+    "Process CPU",
+    "%",
+    "Emulated: CPU time of the host's JAX process, shown on each of its chips. 100% is one core.",
+)
+LIVE_ARRAYS = Metric(
+    "live_array_bytes",
+    "Live arrays",
+    "bytes",
+    "Emulated: size of the live JAX arrays on the chip's CPU devices.",
+)
+LAUNCH_LAG = Metric(
+    "launch_lag",
+    "Launch lag",
+    "ms",
+    "How long after the first host this chip's host launched the same cross-host program.",
+)
+
+ON_TPU = (DUTY_CYCLE, TENSORCORE, BANDWIDTH, HBM_USED, HBM_TOTAL, LAUNCH_LAG)
+EMULATED = (PROCESS_CPU, LIVE_ARRAYS, LAUNCH_LAG)
+METRICS = {metric.name: metric for metric in (*ON_TPU, *EMULATED)}
+
+# By metric name: a value for each of a host's chips, or the reason that there is none.
+Reading = dict[str, list[float] | str]

@@ -1,0 +1,50 @@
+"""A held slice as a card, with Restart and Release."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from tpunb.client import notebook
+from tpunb.client.slice import Slice
+from tpunb.client.stages import StageLog
+from tpunb.errors import TpunbError
+from tpunb.widgets import assets
+from tpunb.widgets.card_data import card_data, stages_data
+from tpunb.widgets.live import LiveWidget
+
+
+class SliceCard(LiveWidget):
+    _esm = assets.module("card-widget.js")
+    period_s = 2.0
+
+    def __init__(self, held: Slice | None) -> None:
+        self._held = held
+        self._changing = threading.Lock()
+        super().__init__()
+        if held:
+            self.poll()
+
+    def poll(self) -> bool:
+        assert self._held is not None
+        card = card_data(self._held)
+        self.change(card=card)
+        return card["state"] != "released"
+
+    def change(self, **parts: Any) -> None:
+        with self._changing:
+            self.data = {**self.data, **parts}
+
+    def act(self, action: str, details: dict[str, Any]) -> None:
+        if action not in ("restart", "release") or self._held is None:
+            return
+        self.change(working=action, error=None, outcome=None)
+        try:
+            if action == "release":
+                notebook.release_slice(self._held)
+            else:
+                log = StageLog(lambda stages: self.change(stages=stages_data(stages)))
+                self._held.restart(clear=True, on_stage=log)
+        except TpunbError as error:
+            self.change(error=str(error))
+        self.change(card=card_data(self._held), working=None, stages=[])

@@ -1,0 +1,76 @@
+"""A widget that polls while someone may be watching."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+import anywidget
+import traitlets
+
+from tpunb.widgets import assets
+
+
+class LiveWidget(anywidget.AnyWidget):
+    """Polls from the moment it is started, since a busy kernel may never hear the browser."""
+
+    _css = assets.styles()
+    data = traitlets.Dict().tag(sync=True)
+    period_s = 1.0
+
+    def __init__(self) -> None:
+        self._stopped = threading.Event()
+        self._stopped.set()
+        self._poller: threading.Thread | None = None
+        self._views: set[str] = set()
+        self.text = ""  # for front ends that have no widgets
+        super().__init__()
+        self.on_msg(type(self)._on_message)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def poll(self) -> bool:
+        """Refreshes the view. False if nothing can change any more."""
+        raise NotImplementedError
+
+    def act(self, action: str, details: dict[str, Any]) -> None:
+        """Carries out what the user asked for in the view."""
+
+    def start(self) -> None:
+        if self._stopped.is_set() and self.comm:
+            self._stopped = threading.Event()
+            self._poller = threading.Thread(
+                target=self._keep_polling, args=[self._stopped], name="tpunb-widget", daemon=True
+            )
+            self._poller.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._poller and self._poller is not threading.current_thread():
+            self._poller.join(1)
+
+    def close(self) -> None:
+        self.stop()
+        super().close()
+
+    def _keep_polling(self, stopped: threading.Event) -> None:
+        due = time.monotonic() + self.period_s
+        while not stopped.wait(due - time.monotonic()) and self.poll():
+            due = max(due + self.period_s, time.monotonic() + self.period_s / 2)
+        stopped.set()
+
+    def _on_message(self, message: dict[str, Any], _buffers: object) -> None:
+        action = message["action"]
+        if action == "shown":
+            self._views.add(message["view"])
+            self.start()
+        elif action == "removed":
+            self._views.discard(message["view"])
+            if not self._views:
+                self._stopped.set()
+        elif action == "reloaded":  # the old page's views went without a word
+            self._views.clear()
+        # Reserving or restarting takes minutes, and the kernel must stay free for cells.
+        threading.Thread(target=self.act, args=[action, message], daemon=True).start()

@@ -1,0 +1,40 @@
+"""What the monitor's view takes, as plain JSON. The widget and the Lab extension both send it."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+from typing import Any
+
+from tpunb.client.metrics import chips_of
+from tpunb.client.slice import Slice
+from tpunb.protocol import messages as m
+from tpunb.protocol.metrics import METRICS, ON_TPU
+
+_BACKFILL_BYTES = 1 << 20
+
+
+def backfill_frames(held: Slice) -> int:
+    frame_bytes = 4 * len(ON_TPU) * held.shape.chips * held.slices
+    return min(3600, _BACKFILL_BYTES // frame_bytes + 1)
+
+
+def layout_data(held: Slice, report: m.Metrics) -> dict[str, Any]:
+    chips = chips_of(held.shape, held.status().hosts)
+    return {
+        "title": f"{held.size} · {held.name}",
+        "emulated": held.emulated,
+        "axes": [*held.shape.axes, 1][:3],
+        "dimensions": len(held.shape.axes),
+        "slices": held.slices,
+        "chips": [[chip.number, chip.host, chip.slice_index, *chip.coords] for chip in chips],
+        "metrics": [dataclasses.asdict(METRICS[name]) for name in report.names],
+    }
+
+
+def delta_data(report: m.Metrics) -> dict[str, Any]:
+    return {
+        **report.model_dump(include={"times", "gaps", "cells", "findings"}),
+        "values": base64.b64encode(report.values).decode(),
+        "state": report.status.state,
+    }

@@ -1,0 +1,77 @@
+"""Bare `%tpu_slice`: choose a shape by sight and reserve it. It then shows the slice's card."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import traitlets
+
+from tpunb.client import notebook
+from tpunb.client.stages import StageLog, TimedStage
+from tpunb.errors import TpunbError
+from tpunb.widgets import assets
+from tpunb.widgets.card import SliceCard
+from tpunb.widgets.card_data import card_data, stages_data
+from tpunb.widgets.picker_data import catalog_data, cluster_data
+
+_TICKS_PER_LOOK = 3  # listing a cluster's nodes costs its dashboard more than a slice's status
+
+
+class Picker(SliceCard):
+    _esm = assets.module("picker-widget.js")
+    catalog = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, slices: int, options: dict[str, Any], typed_options: str) -> None:
+        self._cluster, self._options = notebook.cluster_in_use(), options
+        self._cancelled, self._reserving = threading.Event(), threading.Lock()
+        self._ticks = 0
+        super().__init__(notebook.held_slice())
+        self.catalog = catalog_data()
+        self.change(cluster=cluster_data(self._cluster), slices=slices, options=typed_options)
+        self.text = "The slice picker needs a running notebook. Or type: %tpu_slice 4x4 v6e"
+
+    def poll(self) -> bool:
+        if self._held and not super().poll():
+            self._held = None
+        self._ticks += 1
+        if self._ticks % _TICKS_PER_LOOK == 0:
+            self.change(cluster=cluster_data(self._cluster))
+        return True
+
+    def act(self, action: str, details: dict[str, Any]) -> None:
+        if action == "cancel":
+            self._cancelled.set()
+        elif action == "reserve" and self._reserving.acquire(blocking=False):
+            try:
+                self._reserve(details["shape"], details["slices"])
+            finally:
+                self._reserving.release()
+        else:
+            super().act(action, details)
+        if action in ("reserve", "release"):
+            self.change(cluster=cluster_data(self._cluster))
+
+    def _reserve(self, shape: str, slices: int) -> None:
+        def on_change(stages: list[TimedStage]) -> None:
+            if self._cancelled.is_set():
+                raise KeyboardInterrupt
+            self.change(stages=stages_data(stages))
+
+        self._cancelled.clear()
+        self.change(working="reserve", stages=[], error=None, outcome=None, card=None)
+        try:
+            if (now := notebook.cluster_in_use().name) != self._cluster.name:
+                raise TpunbError(
+                    f"This picker shows {self._cluster.name}, but the notebook now uses {now}.",
+                    "Run %tpu_slice again.",
+                )
+            on_stage = StageLog(on_change)
+            self._held = notebook.reserve(shape, slices=slices, on_stage=on_stage, **self._options)
+            self.change(card=card_data(self._held))
+        except TpunbError as error:
+            self.change(error=f"{type(error).__name__}: {error}")
+        except KeyboardInterrupt as stop:
+            self.change(outcome=str(stop))
+        finally:
+            self.change(working=None, stages=[])

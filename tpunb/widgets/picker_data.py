@@ -1,0 +1,56 @@
+"""What the picker shows, as plain JSON. The widget and the Lab extension both send it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tpunb.client.cluster import Cluster
+from tpunb.client.options import MAX_SLICES
+from tpunb.errors import TpunbError
+from tpunb.hardware.chips import CHIPS
+from tpunb.hardware.layout import HOST_BLOCKS
+from tpunb.hardware.shapes import Shape, shapes_of
+
+
+def catalog_data() -> dict[str, Any]:
+    chips = [
+        {
+            "name": chip.name,
+            "nickname": chip.nickname,
+            "devices": chip.devices,
+            "hbm_gib": chip.hbm_gib,
+            "tflops": chip.bf16_tflops,
+            "hbm_gb_per_s": chip.hbm_gb_per_s,
+            "ici_gb_per_s": chip.ici_gb_per_s,
+            "shapes": [_shape_row(shape) for shape in shapes_of(chip)],
+        }
+        for chip in CHIPS.values()
+    ]
+    blocks = {str(chips): block for chips, block in HOST_BLOCKS.items()}
+    return {"chips": chips, "host_blocks": blocks, "most_slices": MAX_SLICES}
+
+
+def cluster_data(cluster: Cluster) -> dict[str, Any]:
+    data = {"name": cluster.name, "emulated": cluster.name == "local", "offers": []}
+    try:
+        offers = cluster.offers()
+    except TpunbError as error:
+        return {**data, "problem": str(error)}
+    rows = [
+        {
+            "chip": offer.shape.chip.name,
+            "shape": _shape_row(offer.shape, offer.chips_per_host),
+            "live": offer.live,
+            "free": offer.free,
+            "addable": offer.addable,
+            "holders": offer.holders,
+        }
+        for offer in offers
+    ]
+    return {**data, "offers": rows}
+
+
+def _shape_row(shape: Shape, chips_per_host: int | None = None) -> list[Any]:
+    """A list, since there are hundreds: topology, chips on a host, and the axes that wrap."""
+    wraps = shape.wraparound and "".join("xyz"[n] for n, w in enumerate(shape.wraparound) if w)
+    return [shape.topology, chips_per_host or shape.chips_per_host, wraps]

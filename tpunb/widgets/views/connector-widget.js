@@ -1,0 +1,4 @@
+import { dataWidget } from "./bridge.js";
+import { createConnector } from "./connector.js";
+
+export default dataWidget((model, act) => createConnector({ act }));
