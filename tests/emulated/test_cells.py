@@ -223,3 +223,21 @@ assert not {"jax", "ray"} & set(sys.modules)
 """)
     assert "no variable 'nothing'" in notebook.fail("held.pull('nothing')").error
     assert "over the limit" in notebook.fail("held.run('#' * 2**21)").error
+
+
+def test_metrics_measure_the_arrays_on_each_chip(notebook):
+    tpu(
+        notebook,
+        "lopsided = jax.device_put(np.ones(8 << 20, 'f4'), jax.local_devices()[1])",
+        "--hosts 2",
+    )
+    cell = notebook.run("""
+import time
+while (chips := tpunb.current().metrics())[9]["live_array_bytes"] < 32 << 20: time.sleep(0.1)
+print([(chip["host"], chip["coords"]) for chip in chips if chip["live_array_bytes"] > 1 << 20])
+print("duty_cycle" in chips[0], chips[0]["process_cpu"] is not None)
+print(*tpunb.current().metrics_history("5s").findings)
+""")
+    assert cell.stdout.startswith("[(2, (1, 2, 0))]\nFalse True\n")
+    assert "Memory is uneven: up to 32 MiB on 1 chip of host 2" in cell.stdout
+    tpu(notebook, "del lopsided", "--hosts 2")

@@ -26,7 +26,9 @@ from tpunb.units import format_duration, plural
 HostEvent = list[Any]
 OnEvents = Callable[[int, list[HostEvent]], None]
 
-_ACTOR_ENV = {"RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1", "RAY_worker_niceness": "0",
+_ACTOR_ENV = {
+    "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1",
+    "RAY_worker_niceness": "0",
     # The sweeper ends the kernel, and needs it alive to find what its cells started.
     "RAY_kill_child_processes_on_worker_exit": "0",
 }

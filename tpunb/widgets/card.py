@@ -18,12 +18,11 @@ class SliceCard(LiveWidget):
     _esm = assets.module("card-widget.js")
     period_s = 2.0
 
-    def __init__(self, held: Slice | None) -> None:
+    def __init__(self, held: Slice | None, **state: Any) -> None:
         self._held = held
         self._changing = threading.Lock()
-        super().__init__()
-        if held:
-            self.poll()
+        data = {"card": held and card_data(held), **state.pop("data", {})}
+        super().__init__(data=data, **state)
 
     def poll(self) -> bool:
         assert self._held is not None

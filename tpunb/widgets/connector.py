@@ -17,10 +17,10 @@ class Connector(LiveWidget):
     _esm = assets.module("connector-widget.js")
 
     def __init__(self) -> None:
-        super().__init__()
         targets = known_targets()
+        rows = [dataclasses.asdict(target) for target in targets]
+        super().__init__(data={"targets": rows, "current": _current()})
         self.text = "\n".join(f"%tpu_connect {t.name}    # {t.about}" for t in targets)
-        self.data = {"targets": list(map(dataclasses.asdict, targets)), "current": _current()}
 
     def poll(self) -> bool:
         return False

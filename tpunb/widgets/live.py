@@ -19,13 +19,13 @@ class LiveWidget(anywidget.AnyWidget):
     data = traitlets.Dict().tag(sync=True)
     period_s = 1.0
 
-    def __init__(self) -> None:
+    def __init__(self, **state: Any) -> None:
         self._stopped = threading.Event()
         self._stopped.set()
         self._poller: threading.Thread | None = None
         self._views: set[str] = set()
         self.text = ""  # for front ends that have no widgets
-        super().__init__()
+        super().__init__(**state)
         self.on_msg(type(self)._on_message)
 
     def __repr__(self) -> str:

@@ -37,10 +37,9 @@ class Monitor(LiveWidget):
         self._picture: DisplayHandle | None = None
         self._drawn_at = self._made_at = time.monotonic()
         self._drawn_until: list[float] = []
-        super().__init__()
+        data = {"layout": layout_data(held, self._seen), **delta_data(self._seen)}
+        super().__init__(data=data, plotly=assets.plotly_text())
         self.text = f"A live monitor of {held.name}. It needs a running notebook."
-        self.plotly = assets.plotly_text()
-        self.data = {"layout": layout_data(held, self._seen), **delta_data(self._seen)}
 
     def show(self) -> None:
         display(self)
@@ -56,10 +55,11 @@ class Monitor(LiveWidget):
                 self._advance()
             except TpunbError as error:
                 gone = not self._held.is_held()
-                self.send({"problem": str(error).splitlines()[0], "gone": gone})
+                news = {"problem": str(error).splitlines()[0], "gone": gone}
+                self.send(news)
                 if gone:
-                    self.data = {"problem": str(error).splitlines()[0], "gone": True}
                     self._finish()
+                    self.data = {**self.data, **news}  # for a page that is loaded later
                 return not gone
             if time.monotonic() - self._drawn_at > _REDRAW_S:
                 self._redraw()
@@ -104,7 +104,7 @@ class Monitor(LiveWidget):
 
     def _withdraw_offer(self) -> None:
         if self.plotly:
-            self.plotly, self.data = "", {}
+            self.plotly, self.data = "", {"layout": self.data["layout"]}
 
     def _redraw(self) -> None:
         if self._picture and self._seen.times[-1:] != self._drawn_until:

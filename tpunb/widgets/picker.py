@@ -26,9 +26,8 @@ class Picker(SliceCard):
         self._cluster, self._options = notebook.cluster_in_use(), options
         self._cancelled, self._reserving = threading.Event(), threading.Lock()
         self._ticks = 0
-        super().__init__(notebook.held_slice())
-        self.catalog = catalog_data()
-        self.change(cluster=cluster_data(self._cluster), slices=slices, options=typed_options)
+        data = {"cluster": cluster_data(self._cluster), "slices": slices, "options": typed_options}
+        super().__init__(notebook.held_slice(), data=data, catalog=catalog_data())
         self.text = "The slice picker needs a running notebook. Or type: %tpu_slice 4x4 v6e"
 
     def poll(self) -> bool:

@@ -31,13 +31,14 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
   const choices = el(
     "fieldset",
     {},
+    el("header", {}, el("strong", {}, "Choose a slice"), where),
     chips,
     finder,
     shapes,
     el("div", { class: "tpunb-columns" }, el("div", { class: "tpunb-figure" }, topology.node, legend), el("div", { class: "tpunb-facts" }, facts, el("div", { class: "tpunb-row" }, el("label", {}, "Slices ", count), reserve))),
   );
   const node = panel("tpunb-picker");
-  node.append(el("header", {}, el("strong", {}, "Choose a slice"), where), problem, choices, progress.node, cancel, card.node, line.node);
+  node.append(problem, choices, progress.node, cancel, card.node, line.node);
 
   function chipCard(chip) {
     const offers = data.cluster.offers.filter((offer) => offer.chip === chip.name);

@@ -49,7 +49,7 @@ export function drawTimePlot(Plotly, node, series, { metric, frames, ceiling, ch
     showlegend: false,
     hovermode: "closest",
     uirevision: revision, // keeps the user's zoom between updates
-    xaxis: { ...axis, type: "date", tickformat: "%X", nticks: 6, tickangle: 0 },
+    xaxis: { ...axis, type: "date", tickformat: "%X", nticks: Math.max(2, Math.floor(node.clientWidth / 110)), tickangle: 0 },
     yaxis: { ...axis, range: [0, (1.05 * ceiling) / scale.divisor], ticksuffix: ` ${scale.unit}` },
     ...cellMarks(series, frames),
   };
