@@ -16,6 +16,7 @@ from jupyter_client.manager import start_new_kernel
 
 REPO = Path(__file__).parent.parent
 STANDINS = REPO / "tests" / "standins"
+OLDEST_PYTHON = REPO / ".tools/oldest/bin/python"
 
 PRELUDE = """%%tpu
 import os, signal, subprocess, sys, time

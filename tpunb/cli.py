@@ -121,7 +121,8 @@ def status(cluster: str | None) -> None:
 @main.command()
 @click.argument("name")
 @click.option("--cluster", help="Needed only if you hold that name on several.")
-def release(name: str, cluster: str | None) -> None:
+@click.option("--force", is_flag=True, help="Even if it is another owner's.")
+def release(name: str, cluster: str | None, force: bool) -> None:
     """Give back the slice that you hold as NAME."""
     from tpunb.client.names import slice_name
     from tpunb.client.notebook import release_by_name
@@ -129,7 +130,7 @@ def release(name: str, cluster: str | None) -> None:
 
     if cluster:
         with tpunb.connect(cluster) as connected:
-            connected.release(name)
+            connected.release(name, force=force)
         click.echo(f"Released {slice_name(name)}.")
     else:
-        click.echo(release_by_name(slice_name(name), resolve_target(None).name))
+        click.echo(release_by_name(slice_name(name), resolve_target(None).name, force))

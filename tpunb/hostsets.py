@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
+from typing import TypeVar
 
 from tpunb.errors import TpunbError
+
+Value = TypeVar("Value")
 
 
 def host_ranges(hosts: Iterable[int]) -> str:
@@ -61,3 +64,11 @@ def label_lines(text: str, label: str) -> str:
     if not label:
         return text
     return "".join(f"{label}{line}\n" for line in text.removesuffix("\n").split("\n"))
+
+
+def group_hosts(by_host: Mapping[int, Value]) -> dict[Value, list[int]]:
+    """The hosts that have each value."""
+    groups: dict[Value, list[int]] = {}
+    for host, value in sorted(by_host.items()):
+        groups.setdefault(value, []).append(host)
+    return groups

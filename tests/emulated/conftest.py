@@ -1,5 +1,6 @@
 import pytest
 
+import tpunb
 from tests.helpers import PRELUDE, Notebook
 from tpunb.clusters.emulator import lifecycle
 
@@ -20,3 +21,11 @@ def notebook():
     yield notebook
     notebook.run("%tpu_release")
     notebook.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_slice_outlives_its_module():
+    yield
+    with tpunb.connect("local") as cluster:
+        for holding in cluster.holdings():
+            cluster.release(holding.job.name, force=True)

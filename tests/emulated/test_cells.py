@@ -180,10 +180,14 @@ while not os.path.exists('{gate}'): time.sleep(0.05)"""
     notebook.read_until(lambda cell: cell.stdout.startswith("started") or "repeated" in cell.text)
     notebook.stop()
     error = notebook.finish().error
-    assert "Stopped on hosts 0,2-3" in error and "Still running after 5 s: host 1" in error
+    assert "Stopped on hosts 0,2-3" in error and "with no progress: host 1" in error
     assert "still running on host 1" in notebook.fail("%tpu 1").error
+    stacks = re.sub(r"In\[\d+\]", "In[]", notebook.run("%tpu_stacks").text)
+    assert stacks.startswith(
+        "hosts 0,2-3:\n  idle\nhost 1:\n  Cell In[], line 5\n      while not os"
+    )
     gate.touch()
-    notebook.run("import time\nwhile tpunb.current().status().state != 'ready': time.sleep(0.05)")
+    assert "Stopped on hosts 0-3" in notebook.fail("%tpu_wait").error
     assert notebook.run("%tpu 1").text == "1\n"
 
 

@@ -2,6 +2,7 @@ import os
 import re
 import stat
 
+import psutil
 import pytest
 
 import tpunb
@@ -65,7 +66,6 @@ def test_a_slice_from_reserving_to_release(notebook):
         notebook.run("%tpu_status").text,
     )
 
-    assert "--clear" in notebook.fail("%tpu_restart").error
     notebook.run("%tpu_restart --clear")
     assert all(map(is_gone, pids))
     assert (
@@ -80,7 +80,7 @@ def test_a_slice_from_reserving_to_release(notebook):
     assert error.startswith("HostLostError: The kernel on host 1 was killed by SIGSEGV")
     assert "| last words" in error
     assert notebook.fail("%tpu 1").error == error
-    notebook.run("%tpu_restart --clear")
+    assert "os: a host was lost" in notebook.run("%tpu_restart").text
 
     pids = spawn(notebook)
     assert "Released" in notebook.run("%tpu_release").text
@@ -99,8 +99,6 @@ def test_the_command_line_sees_and_releases_a_notebooks_slice(notebook):
 
 
 def test_a_killed_driver_leaves_no_process_behind(notebook):
-    import psutil
-
     notebook.run("%tpu_slice 2x2x2 v4")
     pids = spawn(notebook)
     [record] = registry.all_records()
@@ -111,14 +109,15 @@ def test_a_killed_driver_leaves_no_process_behind(notebook):
     eventually(lambda: all(map(is_gone, pids)))
 
 
-def test_launches_keep_a_quiet_cell_alive_and_a_hung_one_expires():
+def test_launches_keep_a_quiet_cell_alive_and_a_hung_one_expires(capsys):
     with tpunb.connect("local") as cluster, cluster.reserve("2x2x2 v4", idle="3s") as held:
         held.run(
             "import jax, time\nstep = jax.jit(lambda n: n + 1)\n"
             "for _ in range(70): step(1); time.sleep(0.1)"
         )
-        with pytest.raises(tpunb.ReservationError, match="idle for 3 s"):
+        with pytest.raises(tpunb.ReservationError, match=r"idle for 3 s. It went at \d\d:"):
             held.run("time.sleep(600)")
+    assert "is idle, and will be released in" in capsys.readouterr().err
     assert all(found.free for found in cluster.slices())
 
 
@@ -130,3 +129,66 @@ def test_host_n_is_process_n_whatever_its_worker_id():
         code = "import jax, os; print(jax.process_index(), os.environ['TPU_WORKER_ID'])"
         result = held.run(code, hosts=[0, 2])
         assert {n: host.stdout for n, host in result.hosts.items()} == {0: "0 3\n", 2: "2 1\n"}
+
+
+def test_a_cell_outlives_a_notebook_restart_and_its_missed_output_is_shown(notebook, tmp_path):
+    notebook.run("%tpu_slice 2x2x2 v4")
+    wait = "while not os.path.exists('{}'): time.sleep(0.05)".format
+    notebook.start(
+        f"%%tpu\nimport os, time\nprint('seen')\n{wait(tmp_path / 'a')}\nprint('missed')\n"
+        f"open('{tmp_path / 'b'}', 'w').close()\n{wait(tmp_path / 'c')}\nanswer = 42"
+    )
+    notebook.wait_for("seen")
+    notebook.restart()
+    (tmp_path / "a").touch()
+    eventually((tmp_path / "b").exists)
+    text = notebook.run("%tpu_slice 2x2x2 v4").stdout
+    assert "is still running" in text and text.endswith("missed\n") and "seen" not in text
+    (tmp_path / "c").touch()
+    notebook.run("%tpu_wait")
+    assert notebook.run("%tpu answer").text == "42\n"
+    assert "missed" not in notebook.run("%tpu_slice 2x2x2 v4").text
+
+
+def test_taking_over_from_another_machine(notebook, tmp_path, monkeypatch):
+    notebook.run("%tpu_slice 1x1 v5e --name train\n%tpu kept = 7")
+    away = tmp_path / "home"  # the same emulator, but none of this machine's secrets
+    away.mkdir()
+    for record in settings.state_dir().glob("emulator-*.json"):
+        (away / record.name).write_bytes(record.read_bytes())
+    with monkeypatch.context() as patch, tpunb.connect("local") as cluster:
+        patch.setenv("TPUNB_HOME", str(away))
+        assert cluster.reserve("1x1 v5e", name="train").pull("kept") == 7
+        assert "taken over" in notebook.fail("%tpu kept").error
+        notebook.run("%tpu_slice 1x1 v5e --name train")
+
+        patch.setenv("JUPYTERHUB_USER", "another")
+        for deed in (
+            lambda: cluster.reserve("1x1 v5e", name="train"),
+            lambda: cluster.release("train"),
+        ):
+            with pytest.raises(tpunb.ReservationError, match=r"(?s)belongs to .*--force"):
+                deed()
+        assert cluster.reserve("1x1 v5e", name="train", force=True).pull("kept") == 7
+    assert "belongs to another" in notebook.fail("%tpu_release").error
+    assert "Released train" in notebook.run("%tpu_release --force").text
+
+
+def test_a_killed_node_is_replaced_by_a_restart():
+    with tpunb.connect("local") as cluster, cluster.reserve("2x2x2 v4") as held:
+        worker = psutil.Process(int(held.run("import os; os.getppid()").hosts[1].value))
+        [raylet] = [parent for parent in worker.parents() if parent.name() == "raylet"]
+        raylet.kill()
+        with pytest.raises(
+            tpunb.HostLostError, match="host 1 went down with its Ray worker or node"
+        ):
+            held.run("import time; time.sleep(600)")
+        assert "os" in held.restart(on_stage=lambda *_: None).lost
+        assert held.run("import jax; jax.device_count()").hosts[1].value == "8"
+
+
+def test_a_jax_that_defeats_the_guard_is_warned_of_once(notebook):
+    notebook.run(f"%tpu_slice 1x1 v5e --env PYTHONPATH={STANDINS / 'unhookable_jax'}")
+    assert "hides its launches" in notebook.run("%tpu import jax").stderr
+    cell = notebook.fail("%%tpu --timeout 1\nwhile True: jax.numpy.ones(1) + 1")
+    assert cell.text == "CellError: Timed out after 1 s. Stopped on host 0."

@@ -10,12 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import REPO, STANDINS, free_port
+from tests.helpers import OLDEST_PYTHON, STANDINS, free_port
 from tpunb import parse_shape
 from tpunb.clusters.ray_api import RayApi
 from tpunb.sweeper import Sweeper, new_mark
-
-OLDEST_PYTHON = REPO / ".tools/oldest/bin/python"
 
 
 def slice_hosts(name, shape, chips_per_host=4, **env):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import tpunb
-from tests.helpers import eventually, execute_tutorial
+from tests.helpers import PRELUDE, eventually, execute_tutorial
 
 
 def test_the_first_tutorial_runs_unchanged(oldest, tmp_path):
@@ -36,3 +36,19 @@ def test_bundles_follow_worker_ids_and_a_timeout_leaves_nothing_pending(oldest):
             cluster.reserve("4x4 v6e", name="second", wait="1s", on_stage=lambda *_: None)
         assert len(oldest.groups()) == 2
     assert eventually(lambda: not oldest.groups())
+
+
+def test_the_guard_and_a_restart_work(oldest):
+    with tpunb.connect(oldest.url) as cluster, cluster.reserve("4x4 v6e") as held:
+        held.run(PRELUDE.partition("\n")[2])
+        held.run(
+            "key = jax.random.key(1); weak = jax.numpy.asarray(1.0); total = jax.jit(lambda a: a.sum()); total(x)"
+        )
+        with pytest.raises(tpunb.CellError, match=r"hosts 0-3 after the step with n = \d+ \("):
+            held.run("for n in range(10**9): last = total(x)", timeout=0.5)
+        with pytest.raises(tpunb.OutOfStepError):
+            held.run("stray = total(x)", hosts=1)
+        assert list(held.restart(on_stage=lambda *_: None).lost) == ["stray"]
+        code = "float(total(x) + last), weak.weak_type, jax.random.key_data(key).tolist()"
+        assert held.run(code).hosts[2].value == "(65280.0, True, [0, 1])"
+        assert eventually(lambda: held.metrics()[0]["live_array_bytes"])

@@ -1,69 +1,153 @@
-"""Follows one cell from the caller's thread: its output, Stop, and how it ended."""
+"""Follows one cell: its output, Stop, and how it ended."""
 
 from __future__ import annotations
 
+import math
+import sys
+import threading
 import time
 from collections.abc import Callable
 
 from tpunb.client.connection import Call, Connection
 from tpunb.client.results import CellResult, Collector
-from tpunb.errors import CellError, stopped
+from tpunb.errors import CellError, TpunbError, stopped
 from tpunb.hostsets import name_hosts
 from tpunb.protocol import messages as m
-from tpunb.protocol.reports import describe_errors
+from tpunb.protocol.reports import describe_errors, without_interrupts
 from tpunb.units import format_duration
 
 OnOutput = Callable[[list[m.Piece]], None]
+OnEnd = Callable[[BaseException | None], None]
 
-_DRIVER_SILENCE_S = 7  # it answers a Stop within 5 s
+_DRIVER_SILENCE_S = 7
+_SHUTDOWN_NOTICE_S = 0.25
 
 
-def follow_cell(
-    connection: Connection, request: m.Run, on_output: OnOutput | None
-) -> tuple[m.Finished, CellResult]:
-    call, collector = Call(request), Collector()
-    sent = stop_is_due = False
-    give_up_at = float("inf")
-    while True:
-        try:
-            if not sent:
-                connection.send(call)
-                sent = True
-            if stop_is_due:
-                connection.send(Call(m.Interrupt(request=call.id)))
-                stop_is_due = False
-            for event in call.events():
-                if isinstance(event, m.Output):
-                    collector.add(event.pieces)
-                    if on_output:
-                        on_output(event.pieces)
-                elif event is None and time.monotonic() > give_up_at and not call.is_settled:
+class RunningCell:
+    """A cell on the slice. `Slice.start` returns one."""
+
+    def __init__(self, connection: Connection, call: Call, request: m.Run) -> None:
+        self._connection, self._call, self._request = connection, call, request
+        self._collector = Collector()
+        self._reader: threading.Thread | None = None
+        self._is_sent = False
+        self._stop: Call | None = None
+        self._stopped_at = math.inf
+        self.on_output: OnOutput | None = None
+
+    @property
+    def done(self) -> bool:
+        return self._call.is_settled and not (self._reader and self._reader.is_alive())
+
+    @property
+    def overflow_path(self) -> str | None:
+        return self._collector.overflow_path
+
+    def follow_in_background(self, on_end: OnEnd = lambda _: None) -> None:
+        """`on_output` and `on_end` are then called from another thread."""
+
+        def read() -> None:
+            for event in self._call.events():
+                self._take(event)
+            try:
+                self._outcome()
+            except (TpunbError, KeyboardInterrupt) as error:
+                on_end(error)
+            else:
+                on_end(None)
+
+        self._send()
+        self._reader = threading.Thread(target=read, name="tpunb-cell", daemon=True)
+        self._reader.start()
+
+    def catch_up(self, next_seq: int, wait_s: float = 1) -> None:
+        """Waits a moment for the output from before `next_seq` to be passed on."""
+        deadline = time.monotonic() + wait_s
+        while time.monotonic() < deadline:
+            is_through = self._connection.has_received(next_seq - 1) and self._call.is_read
+            time.sleep(0.02)
+            if is_through:
+                return
+
+    def stop(self) -> None:
+        """Asks the hosts to stop at one step. A second call interrupts them wherever they are."""
+        self._stop = self._connection.send(Call(m.Interrupt(request=self._call.id)))
+        self._stopped_at = min(self._stopped_at, time.monotonic())
+
+    def wait(self) -> CellResult:
+        """Raises as `Slice.run` does. A KeyboardInterrupt meanwhile stops the cell."""
+        stops_due = 0
+        while True:
+            try:
+                self._send()
+                if stops_due and _kernel_is_ending():
                     break
-            break
-        except KeyboardInterrupt:
-            stop_is_due = True
-            give_up_at = min(give_up_at, time.monotonic() + _DRIVER_SILENCE_S)
-    if not call.is_settled:
-        raise stopped("Stop has not reached the slice, whose driver does not answer.")
-    finished = call.reply()
-    assert isinstance(finished, m.Finished)
-    if give_up_at < float("inf") and finished.stopped_by is None:
-        finished.stopped_by = "interrupt"  # it ended first, but Run All must still stop
-    return finished, collector.result(finished)
+                while stops_due:
+                    self.stop()
+                    stops_due -= 1
+                self._read_until_done()
+                return self._finish()
+            except KeyboardInterrupt as interrupt:
+                if hasattr(interrupt, "_render_traceback_"):  # the cell's outcome, not a new Stop
+                    raise
+                stops_due += 1
+        raise stopped("The notebook's kernel is ending. The cell keeps running on the slice.")
+
+    def _send(self) -> None:
+        if not self._is_sent:
+            self._connection.send(self._call)
+            self._is_sent = True
+
+    def _read_until_done(self) -> None:
+        if self._reader:
+            while not self.done and not self._is_stop_unheard():
+                time.sleep(0.02)
+            return
+        for event in self._call.events():
+            self._take(event)
+            if event is None and self._is_stop_unheard():
+                return
+
+    def _is_stop_unheard(self) -> bool:
+        unanswered = self._stop and not self._stop.is_settled and not self._call.is_settled
+        return bool(unanswered and time.monotonic() > self._stopped_at + _DRIVER_SILENCE_S)
+
+    def _take(self, event: m.Output | m.Stage | None) -> None:
+        if isinstance(event, m.Output):
+            self._collector.add(event.pieces)
+            if self.on_output:
+                self.on_output(event.pieces)
+
+    def _finish(self) -> CellResult:
+        if not self._call.is_settled:
+            raise stopped("Stop has not reached the slice, whose driver does not answer.")
+        return self._outcome()
+
+    def _outcome(self) -> CellResult:
+        finished = self._call.reply()
+        assert isinstance(finished, m.Finished)
+        result = self._collector.result(finished)
+        # If it ended before the Stop arrived, Run All must still stop.
+        if finished.stopped_by == "interrupt" or (self._stop and not finished.stopped_by):
+            raise stopped(_describe_stop("Stopped", finished))
+        if finished.stopped_by == "timeout":
+            limit = format_duration(self._request.timeout_s or 0)
+            error = CellError(_describe_stop(f"Timed out after {limit}. Stopped", finished))
+        elif finished.errors:
+            error = CellError(_describe_failure(finished))
+        else:
+            return result
+        error.result = result
+        raise error
 
 
-def raise_for_outcome(request: m.Run, finished: m.Finished, result: CellResult) -> None:
-    if finished.stopped_by == "interrupt":
-        raise stopped(_describe_stop("Stopped", finished))
-    if finished.stopped_by == "timeout":
-        limit = format_duration(request.timeout_s or 0)
-        error = CellError(_describe_stop(f"Timed out after {limit}. Stopped", finished))
-    elif finished.errors:
-        error = CellError(_describe_failure(finished))
-    else:
-        return
-    error.result = result
-    raise error
+def _kernel_is_ending() -> bool:
+    """Jupyter interrupts a kernel just before it restarts it, and that is no Stop."""
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    if not hasattr(shell, "kernel"):
+        return False
+    time.sleep(_SHUTDOWN_NOTICE_S)
+    return bool(getattr(shell, "exit_now", False))
 
 
 def _describe_failure(finished: m.Finished) -> str:
@@ -78,13 +162,17 @@ def _describe_stop(verb: str, finished: m.Finished) -> str:
     if not finished.hosts:
         return f"{verb} before the cell began."
     ended = set(finished.hosts) - set(finished.still_running)
-    lines = [f"{verb} on {name_hosts(ended) if ended else 'no host'}."]
+    parts = [f"{name_hosts(hosts)} {point}" for point, hosts in finished.stop_points.items()]
+    if rest := ended.difference(*finished.stop_points.values()):
+        parts.append(name_hosts(rest))
+    lines = [f"{verb} on {'; on '.join(parts) or 'no host'}."]
     if finished.still_running:
-        lines.append(
-            f"  Still running after 5 s: {name_hosts(finished.still_running)}. "
-            "Wait, or get fresh kernels with %tpu_restart --clear."
-        )
-    interrupts = ("KeyboardInterrupt", "CancelledError")
-    if errors := [error for error in finished.errors if error.name not in interrupts]:
+        lines += [
+            f"  Still running, with no progress: {name_hosts(finished.still_running)}. "
+            "%tpu_stacks shows where.",
+            "  %tpu_wait joins the cell, and Stop there interrupts it at once. "
+            "%tpu_restart ends it, and keeps the variables.",
+        ]
+    if errors := without_interrupts(finished.errors):
         lines.append(describe_errors(errors))
     return "\n".join(lines)

@@ -12,14 +12,16 @@ from filelock import Timeout
 
 from tpunb import settings
 from tpunb.client import job, registry
+from tpunb.client.connection import SecretRefused
 from tpunb.client.names import slice_name, slug
 from tpunb.client.offers import Offer, find_offers
 from tpunb.client.options import Duration, Env, check_slice_count, reserve_request
+from tpunb.client.ownership import check_owner
 from tpunb.client.registry import SliceRecord
 from tpunb.client.slice import Slice
 from tpunb.client.stages import print_long_waits
 from tpunb.clusters.resolve import resolve_target
-from tpunb.clusters.slice_jobs import SliceJob, slice_job
+from tpunb.clusters.slice_jobs import SliceJob, live_slice_jobs
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import ReservationError, TpunbError, stopped
 from tpunb.hardware.inventory import ClusterSlice, choose_free, find_slices
@@ -75,11 +77,13 @@ class Cluster:
         wait: Duration = "30m",
         idle: Duration | None = None,
         env: Env = (),
+        force: bool = False,
         on_stage: OnStage | None = None,
     ) -> Slice:
         """Reserves whole slices and starts JAX on them, or reattaches to those held as `name`.
 
         `idle` is an hour unless given. `env` is a mapping, or names to forward from this process.
+        `force` takes over a slice of that name even if it is another owner's.
         """
         wanted = parse_shape(*map(str, shape))
         check_slice_count(slices)
@@ -89,14 +93,22 @@ class Cluster:
         new: SliceRecord | None = None
         try:
             with _locked_name(self.name, name, on_stage):
-                if record := self._live_record(name):
-                    check_same_shape(record.name, record.shape, record.slices, wanted, slices)
+                if record := self._live_record(name, on_stage):
+                    check_same_shape(name, record.shape, record.slices, wanted, slices)
+                elif found := self._job_named(name):
+                    check_owner(found, force, "take it over")
+                    check_same_shape(name, str(found.shape), found.slices, wanted, slices)
+                    record = self._take_over(found, on_stage)
                 else:
                     record = new = _new_record(self.name, name, wanted, slices)
                     self._submit(new, wanted, on_stage)
-            held = self._attach(record, lambda: on_stage(_DRIVER_STAGE, ""))
-            held._follow(request, on_stage)
-            return held
+            try:
+                return self._attach_and_reserve(record, request, on_stage)
+            except SecretRefused:
+                if not (found := self._job_named(name)):
+                    raise
+                check_owner(found, force, "take it over")
+                return self._attach_and_reserve(self._take_over(found, on_stage), request, on_stage)
         except BaseException as error:
             if new:
                 self._abandon(new)
@@ -104,17 +116,21 @@ class Cluster:
                 raise stopped(f"Stopped.{' Nothing is held.' if new else ''}") from None
             raise
 
-    def release(self, name: str) -> None:
-        """Gives back the slice that this user holds as `name`."""
+    def release(self, name: str, *, force: bool = False) -> None:
+        """Gives back the slice held as `name`. Another owner's needs `force`."""
         name = slice_name(name)
-        record = self._live_record(name)
-        if record is None:
-            mine = [r.name for r in registry.all_records() if r.target == self.name]
+        record, found = self._live_record(name), self._job_named(name)
+        if found is None:
+            mine = [held.name for held in self._jobs() if held.owner == settings.owner()]
             raise ReservationError(
-                f"You hold no slice named {name} on {self.name} from this machine.",
+                f"No slice is held as {name} on {self.name}.",
                 f"You hold: {', '.join(mine)}." if mine else "%tpu_status lists who holds what.",
             )
-        self._end(record)
+        check_owner(found, force, "release it")
+        if record and record.job_id == found.job_id and not force:
+            self._end(record)
+        elif api := self._target.api():
+            job.stop(api, found.job_id)
 
     def slices(self) -> list[ClusterSlice]:
         """The physical slices that the cluster has now, and who holds each."""
@@ -127,12 +143,35 @@ class Cluster:
 
     def holdings(self) -> list[Holding]:
         """Every user's tpunb slices here."""
+        jobs = sorted(self._jobs(), key=lambda found: (found.owner, found.name))
+        return [
+            Holding(found, time.time() - found.started_at, self._status(found)) for found in jobs
+        ]
+
+    def _jobs(self) -> list[SliceJob]:
         api = self._target.api()
-        holdings = []
-        for live in api.live_jobs() if api else []:
-            if found := slice_job(live):
-                holdings.append(Holding(found, time.time() - live.started_at, self._status(found)))
-        return sorted(holdings, key=lambda holding: (holding.job.owner, holding.job.name))
+        return live_slice_jobs(api.jobs()) if api else []
+
+    def _job_named(self, name: str) -> SliceJob | None:
+        named = [found for found in self._jobs() if found.name == name]
+        return max(named, key=lambda found: found.owner == settings.owner(), default=None)
+
+    def _take_over(self, found: SliceJob, on_stage: OnStage) -> SliceRecord:
+        record = _new_record(self.name, found.name, found.shape, found.slices)
+        record.job_id = found.job_id
+        if stale := self._attached.pop(found.name, None):
+            stale.detach()
+        if api := self._target.api():
+            job.rekey(api, record, settings.owner(), lambda: on_stage("Taking the slice over", ""))
+        registry.save(record)
+        return record
+
+    def _attach_and_reserve(
+        self, record: SliceRecord, request: m.Reserve, on_stage: OnStage
+    ) -> Slice:
+        held = self._attach(record, lambda: on_stage(_DRIVER_STAGE, ""))
+        held._follow(request, on_stage)
+        return held
 
     def _status(self, found: SliceJob) -> m.Status | None:
         record = registry.find(self.name, found.name)
@@ -141,10 +180,12 @@ class Cluster:
                 return self._attach(record, lambda: None).status()
         return None
 
-    def _live_record(self, name: str) -> SliceRecord | None:
+    def _live_record(self, name: str, on_stage: OnStage | None = None) -> SliceRecord | None:
         record = registry.find(self.name, name)
-        if record and job.why_gone(self._target, record):
+        if record and (gone := job.why_gone(self._target, record)):
             registry.forget(record)
+            if on_stage:
+                on_stage("Replacing an earlier slice", str(gone).splitlines()[0])
             return None
         return record
 

@@ -8,6 +8,7 @@ import concurrent.futures
 import contextlib
 import functools
 import queue
+import sys
 import threading
 import time
 import uuid
@@ -24,6 +25,7 @@ from tpunb.protocol import wire
 _RECONNECT_S = 60
 _HEARTBEAT_S = 20
 _TICK_S = 0.1
+_ACKNOWLEDGE_S = 0.1
 
 # Why the driver's job is over, or None if it lives or the cluster does not say.
 Diagnose = Callable[[], TpunbError | None]
@@ -36,11 +38,16 @@ def _io_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+class SecretRefused(ClusterError):
+    """The driver has another key than this notebook's."""
+
+
 class Call:
     """A request in flight. Its events are read by the thread that made it."""
 
-    def __init__(self, body: m.RequestBody) -> None:
-        self.id = uuid.uuid4().hex
+    def __init__(self, body: m.RequestBody, request_id: str | None = None) -> None:
+        self.id = request_id or uuid.uuid4().hex
+        self.is_cell = isinstance(body, m.Run | m.Join)
         self.data = wire.encode(m.Request(id=self.id, body=body))
         # Kept apart from the events, so that a KeyboardInterrupt cannot lose it.
         self._outcome: m.Reply | TpunbError | None = None
@@ -49,6 +56,10 @@ class Call:
     @property
     def is_settled(self) -> bool:
         return self._outcome is not None
+
+    @property
+    def is_read(self) -> bool:
+        return self._events.empty()
 
     def deliver(self, event: m.Output | m.Stage) -> None:
         self._events.put(event)
@@ -85,13 +96,23 @@ class Call:
 class Connection:
     """Connects on first use, and resumes after a drop without losing or repeating anything."""
 
-    def __init__(self, url: str, channel: str, record: SliceRecord, diagnose: Diagnose) -> None:
+    def __init__(
+        self,
+        url: str,
+        channel: str,
+        record: SliceRecord,
+        diagnose: Diagnose,
+        replay_from: int | None = None,
+    ) -> None:
+        """One that replays earlier events serves one cell, and closes at its end."""
         self._url = url + wire.channel_path(record.job_id, channel)
         self._channel, self._record, self._diagnose = channel, record, diagnose
         self._calls: dict[str, Call] = {}
         self._outgoing: asyncio.Queue[Call] = asyncio.Queue()
-        self._next_seq: int | None = None
+        self._next_seq, self._is_replay = replay_from, replay_from is not None
         self._task: asyncio.Task[None] | None = None
+        self._ws: aiohttp.ClientWebSocketResponse | None = None
+        self._unacknowledged: m.Seen | None = None
         self.ended: TpunbError | None = None
 
     def send(self, call: Call) -> Call:
@@ -101,6 +122,12 @@ class Connection:
     def ask(self, body: m.RequestBody, timeout_s: float = float("inf")) -> m.Reply:
         return self.send(Call(body)).reply(timeout_s)
 
+    def acknowledge(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._acknowledge(0), _io_loop()).result()
+
+    def has_received(self, seq: int) -> bool:
+        return self._next_seq is None or self._next_seq > seq
+
     def close(self) -> None:
         """Fails the calls in flight. A later call connects again."""
         closing = asyncio.run_coroutine_threadsafe(self._close(), _io_loop())
@@ -108,6 +135,7 @@ class Connection:
             closing.result(2)
 
     async def _close(self) -> None:
+        await self._acknowledge(0)
         if task := self._task:
             task.cancel()
             await asyncio.wait([task])
@@ -137,12 +165,15 @@ class Connection:
 
     async def _stay_connected(self, session: aiohttp.ClientSession) -> None:
         while self._calls:
-            ws = await self._connect(session)
+            ws = self._ws = await self._connect(session)
             sender = asyncio.create_task(self._send_requests(ws))
             try:
                 async for message in ws:
                     if message.type == aiohttp.WSMsgType.BINARY:
                         self._receive(wire.decode(message.data, m.Event))
+                    if self._is_replay and not self._calls:
+                        await self._acknowledge(0)
+                        return
             finally:
                 sender.cancel()
                 await ws.close()
@@ -196,12 +227,20 @@ class Connection:
             if self._next_seq is not None and event.seq > self._next_seq:
                 self._tell_callers("Some output was lost while disconnected.", lasting=True)
             self._next_seq = event.seq + 1
+            if (call := self._calls.get(event.request or "")) and call.is_cell:
+                if self._unacknowledged is None:
+                    self._acknowledging = asyncio.create_task(self._acknowledge(_ACKNOWLEDGE_S))
+                self._unacknowledged = m.Seen(request=call.id, seq=event.seq)
         match event.body:
             case m.Hello(next_seq=next_seq):
                 self._next_seq = next_seq
-            case m.Ended(reason=reason):
-                self.ended = job.ended_error(self._record, reason)
+            case m.Ended(reason=reason, at=at):
+                self.ended = job.ended_error(self._record, reason, at)
                 raise self.ended
+            case m.Notice() if self._is_replay:
+                pass
+            case m.Notice(text=text):
+                print(f"tpunb: The slice {self._record.name} {text}", file=sys.stderr, flush=True)
             case m.Stage():
                 for call in self._calls.values():
                     call.deliver(event.body)
@@ -214,6 +253,14 @@ class Connection:
                 if event.request in self._calls:
                     self._calls.pop(event.request).settle(event.body)
 
+    async def _acknowledge(self, delay_s: float) -> None:
+        """So that a notebook which attaches later is shown only what this one missed."""
+        await asyncio.sleep(delay_s)
+        seen, self._unacknowledged = self._unacknowledged, None
+        if seen and self._ws:
+            with contextlib.suppress(ConnectionError, aiohttp.ClientError):
+                await self._ws.send_bytes(Call(seen).data)
+
     def _tell_callers(self, text: str, lasting: bool = False) -> None:
         for call in self._calls.values():
             call.deliver(m.Output(pieces=[m.Note(text=text, lasting=lasting)]))
@@ -222,7 +269,10 @@ class Connection:
 def _raise_if_refused(error: aiohttp.WSServerHandshakeError) -> None:
     remedy = "Give the slice back with %tpu_release, which works regardless, and reserve again."
     if error.status == 401:
-        raise ClusterError("The slice's driver refused this notebook's secret.", remedy) from None
+        raise SecretRefused(
+            "The slice's driver refused this notebook's secret.",
+            "It was probably taken over from another machine. %tpu_slice takes it back.",
+        ) from None
     if error.status == 426:
         theirs = error.headers and error.headers.get(wire.VERSION_HEADER)
         raise ClusterError(

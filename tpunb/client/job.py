@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import secrets
 import shlex
 import time
 import zipfile
@@ -17,7 +18,7 @@ import requests
 import tpunb
 from tpunb.client.registry import SliceRecord
 from tpunb.clusters.ray_api import RayApi
-from tpunb.clusters.slice_jobs import SliceJob
+from tpunb.clusters.slice_jobs import SliceJob, rekey_metadata
 from tpunb.clusters.target import Target
 from tpunb.errors import ClusterError, ReservationError, TpunbError
 from tpunb.protocol import wire
@@ -85,6 +86,20 @@ def find_driver(target: Target, record: SliceRecord, tick: Tick) -> str:
         time.sleep(_POLL_S)
 
 
+def rekey(api: RayApi, record: SliceRecord, owner: str, tick: Tick) -> None:
+    """Gives a driver the record's secret. Being able to submit a job is the proof of trust."""
+    if not (path := wire.find_key_path(api.logs(record.job_id))):
+        raise ClusterError(f"The slice {record.name} is only just starting.", "Try again shortly.")
+    job_id = f"tpunb-rekey-{secrets.token_hex(6)}"
+    command = f"printf %s {wire.hash_secret(record.secret)} > {shlex.quote(path)}"
+    api.submit(job_id, command, {}, rekey_metadata(record.job_id, owner))
+    deadline = time.monotonic() + _START_S
+    while not wait_for_end(api, job_id, 0.25) and time.monotonic() < deadline:
+        tick()
+    if not (done := api.job(job_id)) or done.status != "SUCCEEDED":
+        raise ClusterError(f"The job that takes over {record.name} failed.", api.logs(job_id))
+
+
 def why_gone(target: Target, record: SliceRecord) -> TpunbError | None:
     """None while the job lives."""
     api = target.api()
@@ -94,8 +109,8 @@ def why_gone(target: Target, record: SliceRecord) -> TpunbError | None:
     if job.is_live:
         return None
     log = api.logs(record.job_id)
-    if reason := wire.find_ended(log):
-        return ended_error(record, reason)
+    if ended := wire.find_ended(log):
+        return ended_error(record, ended.reason, ended.at)
     if job.status == "STOPPED":
         return ended_error(record, "its Ray job was stopped")
     return ClusterError(
@@ -105,9 +120,10 @@ def why_gone(target: Target, record: SliceRecord) -> TpunbError | None:
     )
 
 
-def ended_error(record: SliceRecord, reason: str) -> ReservationError:
+def ended_error(record: SliceRecord, reason: str, at: float | None = None) -> ReservationError:
+    when = time.strftime(" It went at %H:%M:%S on %a %d %b.", time.localtime(at)) if at else ""
     return ReservationError(
-        f"The slice {record.name} is no longer held: {reason}.",
+        f"The slice {record.name} is no longer held: {reason}.{when}",
         f"Reserve again with: %tpu_slice {record.shape}",
     )
 

@@ -61,16 +61,18 @@ def reserve(*shape: str, name: str | None = None, **options: Any) -> Slice:
     return in_use.slice
 
 
-def release(name: str | None) -> str:
+def release(name: str | None, force: bool = False) -> str:
     held = in_use.slice
-    if held and (name is None or slice_name(name) == held.name):
+    if held and force and name is None:
+        name = held.name
+    elif held and not force and (name is None or slice_name(name) == held.name):
         release_slice(held)
         return f"Released {held.name}."
     target = in_use.cluster.name if in_use.cluster else resolve_target(None).name
     # After a kernel restart, the notebook's slice is still held under its default name.
     if name is None and registry.find(target, slice_name(None)) is None:
         return "This notebook holds no slice."
-    return release_by_name(slice_name(name), target)
+    return release_by_name(slice_name(name), target, force)
 
 
 def release_slice(held: Slice) -> None:
@@ -79,7 +81,7 @@ def release_slice(held: Slice) -> None:
         in_use.slice = None
 
 
-def release_by_name(name: str, preferred_target: str) -> str:
+def release_by_name(name: str, preferred_target: str, force: bool = False) -> str:
     """Looks on the preferred cluster first, and then wherever else this user holds that name."""
     targets = [record.target for record in registry.all_records() if record.name == name]
     if preferred_target in targets or not targets:
@@ -90,5 +92,5 @@ def release_by_name(name: str, preferred_target: str) -> str:
             "Choose the cluster first.",
         )
     with connect(targets[0]) as cluster:
-        cluster.release(name)
+        cluster.release(name, force=force)
     return f"Released {name}."

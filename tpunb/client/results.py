@@ -43,6 +43,7 @@ class Collector:
     def __init__(self) -> None:
         self._pieces: list[m.Text | m.Display] = []
         self._updates: dict[tuple[str | None, int], m.Display] = {}
+        self.overflow_path: str | None = None
 
     def add(self, pieces: list[m.Piece]) -> None:
         for piece in pieces:
@@ -56,6 +57,7 @@ class Collector:
                     self._pieces.append(piece)
 
     def result(self, finished: m.Finished) -> CellResult:
+        self.overflow_path = finished.overflow_path
         hosts = {host: HostResult() for host in finished.hosts}
         texts: dict[tuple[int, str], list[str]] = {}
         for piece in self._pieces:

@@ -6,17 +6,19 @@ import contextlib
 import keyword
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tpunb.client import job, registry
-from tpunb.client.cells import OnOutput, follow_cell, raise_for_outcome
-from tpunb.client.connection import Call, Connection
+from tpunb.client.cells import OnOutput, RunningCell
+from tpunb.client.connection import Call, Connection, SecretRefused
 from tpunb.client.options import Duration
+from tpunb.client.ownership import check_owner
 from tpunb.client.registry import SliceRecord
 from tpunb.client.results import CellResult, PerHost
 from tpunb.client.stages import follow_stages, print_long_waits
+from tpunb.clusters.slice_jobs import live_slice_jobs
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import CellError, ClusterError, TpunbError, stopped
 from tpunb.hardware.parsing import parse_shape
@@ -42,10 +44,11 @@ class Slice:
         self.cluster_name = target.name
         self.job_id = record.job_id
         self.hosts: list[m.HostInfo] = []  # by jax.process_index()
-        self._target, self._record = target, record
+        self._target, self._record, self._driver_url = target, record, driver_url
         self._control = Connection(driver_url, wire.CONTROL, record, self._diagnose)
         self._bulk = Connection(driver_url, wire.BULK, record, self._diagnose)
         self._overflow_path: str | None = None
+        self._background: RunningCell | None = None
 
     def __repr__(self) -> str:
         emulated = ", emulated" if self.emulated else ""
@@ -90,6 +93,65 @@ class Slice:
         `on_output` gets the merged output as it arrives. Tracebacks call the code `label`, and
         count its lines from `first_line`.
         """
+        cell = self._prepare(code, hosts, timeout, label, first_line)
+        cell.on_output = on_output
+        return self._await(cell)
+
+    def start(
+        self,
+        code: str,
+        *,
+        hosts: str | int | Iterable[int] | None = None,
+        timeout: Duration | None = None,
+        label: str | None = None,
+        first_line: int = 1,
+        follow: Callable[[RunningCell], None] = RunningCell.follow_in_background,
+    ) -> RunningCell:
+        """As `run`, but returns at once. `follow` must call the cell's `follow_in_background`."""
+        cell = self._background = self._prepare(code, hosts, timeout, label, first_line)
+        follow(cell)
+        return cell
+
+    def wait(self) -> CellResult | None:
+        """Joins the cell that was started last or is still running. None if there is none."""
+        self.rejoin()
+        cell, self._background = self._background, None
+        return self._await(cell) if cell else None
+
+    def rejoin(self) -> tuple[RunningCell, m.LatestCell] | None:
+        """A cell that this process is not following, and whose end no client has seen."""
+        if self._background and not self._background.done:
+            return None
+        self._control.acknowledge()
+        if not (latest := self.status().latest_cell):
+            return None
+        # A connection of its own, since it starts from earlier events.
+        connection = Connection(
+            self._driver_url, wire.CONTROL, self._record, self._diagnose, latest.unseen_from
+        )
+        self._background = RunningCell(connection, Call(m.Join(), latest.request), latest.run)
+        return self._background, latest
+
+    def stacks(self) -> dict[int, str]:
+        """Where each host's cell is now, even if it hangs. Empty text for an idle host."""
+        reply = self._control.ask(m.GetStacks(), _ANSWER_S)
+        assert isinstance(reply, m.Stacks)
+        return reply.by_host
+
+    def _await(self, cell: RunningCell) -> CellResult:
+        try:
+            return cell.wait()
+        finally:
+            self._overflow_path = cell.overflow_path or self._overflow_path
+
+    def _prepare(
+        self,
+        code: str,
+        hosts: str | int | Iterable[int] | None,
+        timeout: Duration | None,
+        label: str | None,
+        first_line: int,
+    ) -> RunningCell:
         if (size := len(code.encode(errors="backslashreplace"))) > wire.MAX_CODE_BYTES:
             raise CellError(
                 f"The cell is {format_bytes(size)}, over the limit of "
@@ -110,10 +172,7 @@ class Slice:
             label=label,
             first_line=first_line,
         )
-        finished, result = follow_cell(self._control, request, on_output)
-        self._overflow_path = result.overflow_path or self._overflow_path
-        raise_for_outcome(request, finished, result)
-        return result
+        return RunningCell(self._control, Call(request), request)
 
     def push(self, /, **values: Any) -> None:
         """Sets variables on every host. Takes plain data and NumPy arrays."""
@@ -178,24 +237,37 @@ class Slice:
         assert isinstance(report, m.Metrics)
         return MetricsHistory(chips_of(self.shape, hosts), report)
 
-    def restart(self, *, clear: bool = False, on_stage: OnStage | None = None) -> None:
-        """Starts fresh kernels on the same slice, and ends the processes that cells started."""
-        if not clear:
-            raise TpunbError(
-                "A restart cannot keep variables, so nothing was restarted.",
-                "To drop them, run %tpu_restart --clear, or restart(clear=True).",
-            )
+    def restart(self, *, clear: bool = False, on_stage: OnStage | None = None) -> m.Restored:
+        """Fresh kernels on the same slice. Returns what was `kept`, and what was `lost` and why."""
+        call, is_waiting = Call(m.Restart(keep=not clear)), False
+
+        def watch(name: str, detail: str) -> None:
+            nonlocal is_waiting
+            is_waiting = name.startswith("Waiting")
+            report(name, detail)
+
+        report, self._background = on_stage or print_long_waits(), None
         try:
-            self._follow(m.Restart(), on_stage or print_long_waits())
+            status = follow_stages(self._control.send(call), watch)
         except KeyboardInterrupt:
-            raise stopped("The restart goes on, and the next cell will wait for it.") from None
+            if not is_waiting:
+                raise stopped("The restart goes on, and the next cell will wait for it.") from None
+            self._control.ask(m.Interrupt(request=call.id), _ANSWER_S)
+            raise stopped("Stopped waiting for a slice. %tpu_restart tries again.") from None
+        self.hosts = status.hosts
+        assert status.restored is not None
+        return status.restored
 
     def release(self) -> None:
         """Gives the slice back and waits until its chips are free. Twice is harmless."""
         if not self._control.ended:
             # The driver answers by ending, which raises. If it cannot be asked, Ray ends it.
-            with contextlib.suppress(TpunbError):
+            try:
                 self._control.ask(m.Release(), _ANSWER_S)
+            except SecretRefused:
+                self._check_still_mine()
+            except TpunbError:
+                pass
         if (api := self._target.api()) and not (
             self._control.ended and job.wait_for_end(api, self.job_id)
         ):
@@ -211,8 +283,14 @@ class Slice:
         self._control.close()
         self._bulk.close()
 
-    def _follow(self, request: m.Reserve | m.Restart, on_stage: OnStage) -> None:
+    def _follow(self, request: m.Reserve, on_stage: OnStage) -> None:
         self.hosts = follow_stages(self._control.send(Call(request)), on_stage).hosts
+
+    def _check_still_mine(self) -> None:
+        api = self._target.api()
+        for found in live_slice_jobs(api.jobs() if api else []):
+            if found.job_id == self.job_id:
+                check_owner(found, False, "release it")
 
     def _transfer(self, request: m.RequestBody) -> m.Reply:
         if self._control.ended:

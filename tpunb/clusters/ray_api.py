@@ -75,11 +75,12 @@ class RayApi:
         response = self._call("GET", f"/api/jobs/{job_id}", missing_ok=True)
         return None if response is None else _job(response.json())
 
+    def jobs(self) -> list[Job]:
+        records = self._json("GET", "/api/jobs/")
+        return [_job(record) for record in records if record["submission_id"]]
+
     def live_jobs(self) -> list[Job]:
-        jobs = [
-            _job(record) for record in self._json("GET", "/api/jobs/") if record["submission_id"]
-        ]
-        return [job for job in jobs if job.is_live]
+        return [job for job in self.jobs() if job.is_live]
 
     def logs(self, job_id: str) -> str:
         response = self._call("GET", f"/api/jobs/{job_id}/logs", missing_ok=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tpunb.clusters.ray_api import Job
 from tpunb.errors import ShapeError
@@ -18,6 +18,7 @@ class SliceJob:
     owner: str
     shape: Shape
     slices: int
+    started_at: float = 0.0
 
     @property
     def holder(self) -> str:
@@ -38,5 +39,20 @@ def slice_job(job: Job) -> SliceJob | None:
         name, owner, shape, slices = (
             job.metadata[f"tpunb.{key}"] for key in ("name", "owner", "shape", "slices")
         )
-        return SliceJob(job.id, name, owner, parse_shape(shape), int(slices))
+        return SliceJob(job.id, name, owner, parse_shape(shape), int(slices), job.started_at)
     return None
+
+
+def rekey_metadata(job_id: str, owner: str) -> dict[str, str]:
+    return {"tpunb.rekeys": job_id, "tpunb.owner": owner}
+
+
+def live_slice_jobs(jobs: list[Job]) -> list[SliceJob]:
+    """A job's record cannot change, so its owner is whoever last took it over."""
+    owners = {
+        job.metadata["tpunb.rekeys"]: job.metadata.get("tpunb.owner", "")
+        for job in sorted(jobs, key=lambda job: job.started_at)
+        if "tpunb.rekeys" in job.metadata and job.status == "SUCCEEDED"
+    }
+    found = filter(None, (slice_job(job) for job in jobs if job.is_live))
+    return [replace(job, owner=owners.get(job.job_id, job.owner)) for job in found]

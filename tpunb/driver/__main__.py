@@ -11,6 +11,7 @@ import signal
 
 import ray
 
+from tpunb.driver.key import Key
 from tpunb.driver.reserve import Demand
 from tpunb.driver.server import Server
 from tpunb.driver.session import Session
@@ -21,14 +22,17 @@ from tpunb.protocol import wire
 async def serve(arguments: argparse.Namespace) -> None:
     demand = Demand(parse_shape(arguments.shape), arguments.slices, arguments.job, arguments.holder)
     session = Session(demand)
-    server = Server(session, arguments.job, arguments.secret_sha256)
+    key = Key(arguments.secret_sha256)
+    print(wire.key_line(str(key.path)))
+    server = Server(session, arguments.job, key)
     address = ray.util.get_node_ip_address()
     print(wire.listening_line(address, await server.listen(address)), flush=True)
     asyncio.get_running_loop().add_signal_handler(
         signal.SIGTERM, session.end_soon, "its Ray job was stopped"
     )
-    reason = await session.run_until_ended(lambda: server.clients)
-    print(wire.ended_line(reason), flush=True)
+    ended = await session.run_until_ended(lambda: server.clients)
+    print(wire.ended_line(ended), flush=True)
+    key.remove()
     await server.close()
     os._exit(0)  # everything is given back; Ray's exit hooks would only add seconds
 

@@ -1,9 +1,10 @@
-"""One cell, from sending it to the hosts until they finish, are stopped, or are given up on."""
+"""One cell, from sending it to the hosts until they finish or can go no further."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -11,13 +12,12 @@ from typing import Literal
 from tpunb.driver.hosts import HostEvent, Hosts
 from tpunb.driver.merge import PATIENCE_S
 from tpunb.driver.overflow import OutputLimit
+from tpunb.driver.stopping import Stopping
 from tpunb.driver.transcript import Transcript, without_addresses
-from tpunb.errors import TpunbError
-from tpunb.hostsets import name_hosts
-from tpunb.protocol.messages import Finished, Note, Piece, Raised, Run
-from tpunb.protocol.reports import describe_errors
+from tpunb.hostsets import group_hosts, host_ranges, name_hosts
+from tpunb.protocol.messages import Finished, Note, Output, Piece, Raised, Run
+from tpunb.protocol.reports import describe_errors, describe_stacks
 
-STOP_GRACE_S = 5
 _TICK_S = 0.05
 _SLOW_S = 5
 
@@ -31,77 +31,95 @@ class Cell:
         hosts: Hosts,
         transcript: Transcript,
         limit: OutputLimit,
-        show: Callable[[list[Piece]], None],
+        publish: Callable[[Output | Finished], None],
     ) -> None:
-        self.number = number
+        self.number, self.request = number, request
         self.running = set(indices)
-        self._request, self._indices, self._hosts = request, indices, hosts
-        self._transcript, self._limit, self._show = transcript, limit, show
+        self.is_stalled = False  # its Stop has not worked, and its client has been told
+        self._indices, self._hosts = indices, hosts
+        self._transcript, self._limit, self._publish = transcript, limit, publish
         self._errors: dict[int, dict[str, str]] = {}
-        self._first_finish: float | None = None
+        self._stop_points: dict[int, str] = {}
         self._stopped_by: Literal["interrupt", "timeout"] | None = None
-        self._give_up_at = float("inf")
-        self._failure: TpunbError | None = None
+        self._stopping: Stopping | None = None
+        self._progress_at = self._first_finish = self._stopped_at = math.inf
+        self._give_up_at = math.inf
         self._over = asyncio.Event()
         self._status = ""
+        self._stacks: asyncio.Task[dict[int, str]] | None = None
 
     async def run(self) -> Finished:
-        request = self._request
+        request = self.request
         cell = {
             "number": self.number,
             "label": request.label or f"Cell {self.number}",
             "first_line": request.first_line,
+            "hosts": host_ranges(self._indices),
         }
         for index in self._indices:
             self._hosts.execute(index, request.code, cell)
-        started = time.monotonic()
+        timeout_at = time.monotonic() + (request.timeout_s or math.inf)
         while True:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._over.wait(), _TICK_S)
             now = time.monotonic()
             if self._over.is_set() or now >= self._give_up_at:
                 return self._finish(now)
-            if request.timeout_s is not None and now - started >= request.timeout_s:
+            if now >= timeout_at and not self._stopped_by:
                 self.stop("timeout")
-            self._show(self._limit.apply(self._transcript.drain(now)) + self._status_change(now))
+            self.show(self._limit.apply(self._transcript.drain(now)) + self._status_change(now))
+            if self._stopping and not self.is_stalled and self._stopping.is_stalled(now):
+                self.is_stalled = True  # the cell goes on, and still stops at the common step
+                self._publish(self._outcome())
+
+    def show(self, pieces: list[Piece]) -> None:
+        if pieces:
+            self._publish(Output(pieces=pieces))
 
     def receive(self, host: int, event: HostEvent) -> None:
-        now = time.monotonic()
-        if event[0] != "done":
+        now = self._progress_at = time.monotonic()
+        if event[0] == "done":
+            self.running.discard(host)
+            self._transcript.finish(host, now)
+            self._first_finish = min(self._first_finish, now)
+            if error := event[2]:
+                self._errors[host] = error
+            if point := event[3].get("stopped"):
+                self._stop_points[host] = point
+            if not self.running:
+                self._over.set()
+        elif event[0] != "launched":
             self._transcript.add(host, event, now)
-            return
-        self.running.discard(host)
-        self._transcript.finish(host, now)
-        self._first_finish = self._first_finish or now
-        if error := event[2]:
-            self._errors[host] = error
-        if not self.running:
-            self._over.set()
 
     def stop(self, why: Literal["interrupt", "timeout"]) -> None:
-        if self._stopped_by is None:
-            self._stopped_by = why
-            self._give_up_at = time.monotonic() + STOP_GRACE_S
-        elif why == "timeout":
-            return
-        self._hosts.tell(self.running, "interrupt", self.number)
+        self._stopped_by, self.is_stalled = self._stopped_by or why, False
+        if self._stopping:
+            self._stopping.force()
+        else:
+            self._stopped_at = time.monotonic()
+            self._stopping = Stopping(self._hosts, self.number, self.running)
 
-    def abort(self, failure: TpunbError) -> None:
-        self._failure = self._failure or failure
-        self._hosts.tell(self.running, "interrupt", self.number)
-        self._over.set()
+    def abort(self, grace_s: float = 0) -> None:
+        """Interrupts the hosts, and ends the cell whether or not they stop."""
+        if self._give_up_at == math.inf:
+            self._hosts.tell(self.running, "interrupt", self.number)
+        self._give_up_at = min(self._give_up_at, time.monotonic() + grace_s)
 
     def _finish(self, now: float) -> Finished:
+        if self._stopping:
+            self._stopping.close()
         for host in self.running:
             self._transcript.finish(host, now)
         pieces = self._limit.apply(self._transcript.drain(now))
-        self._show(pieces + self._transcript.closing_notes() + self._limit.closing_notes())
-        if self._failure:
-            raise self._failure
+        self.show(pieces + self._transcript.closing_notes() + self._limit.closing_notes())
+        return self._outcome()
+
+    def _outcome(self) -> Finished:
         return Finished(
             hosts=self._indices,
             errors=self._grouped_errors(),
             stopped_by=self._stopped_by,
+            stop_points=group_hosts(self._stop_points),
             still_running=sorted(self.running),
             overflow_path=str(self._limit.path) if self._limit.path else None,
         )
@@ -123,10 +141,18 @@ class Cell:
             h for h in self.running if now - self._hosts.by_index[h].last_heard > _SLOW_S
         ]:
             return f"No answer from {name_hosts(silent)}. Ray is checking whether it is down."
-        if self._stopped_by:
-            slow = now > self._give_up_at - STOP_GRACE_S + PATIENCE_S
-            return f"Stopping: waiting for {running}." if slow else ""
-        waited_s = now - (self._first_finish or now)
-        if self._errors and waited_s > PATIENCE_S:
-            return f"{describe_errors(self._grouped_errors())}\nStill waiting for {running}."
-        return f"Waiting for {running}; the rest have finished." if waited_s > _SLOW_S else ""
+        if self._stopping:
+            return self._stopping.describe() if now - self._stopped_at > PATIENCE_S else ""
+        if self._errors and now - self._first_finish > PATIENCE_S:
+            said = f"{describe_errors(self._grouped_errors())}\nStill waiting for {running}."
+        elif now - self._first_finish > _SLOW_S:
+            said = f"Waiting for {running}; the rest have finished."
+        else:
+            return ""
+        if now - self._progress_at < _SLOW_S:
+            self._stacks = None
+            return said
+        # The notebook's kernel is busy with this cell, so it could not run %tpu_stacks.
+        self._stacks = self._stacks or asyncio.create_task(self._hosts.stacks(self.running))
+        stacks = describe_stacks(self._stacks.result()) if self._stacks.done() else ""
+        return f"{said} No progress: nothing printed or launched for {_SLOW_S} s.\n{stacks}".strip()

@@ -20,6 +20,7 @@ from tpunb.hardware.layout import chip_layout
 from tpunb.host.actor import HostActor, HostFacts
 from tpunb.host.output import Batch
 from tpunb.host.startup import DeviceReport, KernelPlan
+from tpunb.hostsets import group_hosts, name_hosts
 from tpunb.protocol.messages import HostInfo
 from tpunb.units import format_duration, plural
 
@@ -117,13 +118,22 @@ class Hosts:
         for index in indices:
             self.by_index[index].actor.ask.remote(verb, *arguments)
 
-    async def ask_all(self, verb: str, *arguments: Any) -> list[Any]:
+    async def ask_all(
+        self,
+        verb: str,
+        *arguments: Any,
+        only: Iterable[int] | None = None,
+        wait_s: float | None = None,
+    ) -> list[Any]:
         """Each host's answer, or the TpunbError that it gave."""
         shared = [ray.put(item) if isinstance(item, bytes) else item for item in arguments]
-        calls = [host.actor.ask.remote(verb, *shared) for host in self.by_index]
-        answers = await asyncio.gather(*calls, return_exceptions=True)
-        lost = HostLostError("Its Ray actor is gone.")
-        return [lost if isinstance(answer, RayError) else answer for answer in answers]
+        hosts = self.by_index if only is None else [self.by_index[index] for index in only]
+        calls = [_answer(host.actor.ask.remote(verb, *shared), wait_s) for host in hosts]
+        return list(await asyncio.gather(*calls))
+
+    async def stacks(self, indices: Iterable[int]) -> dict[int, str]:
+        calls = {index: _answer(self.by_index[index].actor.stack.remote(), 5) for index in indices}
+        return dict(zip(calls, map(str, await asyncio.gather(*calls.values())), strict=True))
 
     async def _start_actors(self, on_stage: OnStage) -> None:
         places = [
@@ -243,6 +253,22 @@ class Hosts:
                 await asyncio.sleep(0.01)  # leave the loop time for Stop and the other hosts
         cause = "went down with its Ray worker or node (preempted, evicted or out of memory)"
         self._on_events(host.info.index, [["died", cause, ""]])
+
+
+async def _answer(call: Awaitable[Any], wait_s: float | None) -> Any:
+    try:
+        return await asyncio.wait_for(call, wait_s)
+    except RayError:
+        return HostLostError("Its Ray actor is gone.")
+    except asyncio.TimeoutError:
+        return TpunbError(f"It did not answer in {wait_s:g} s.")
+
+
+def raise_failures(answers: list[Any]) -> list[Any]:
+    failures = {host: str(a) for host, a in enumerate(answers) if isinstance(a, TpunbError)}
+    for message, hosts in group_hosts(failures).items():
+        raise TpunbError(f"On {name_hosts(hosts)}: {message}")
+    return answers
 
 
 def packages_to_install(facts: Iterable[HostFacts]) -> list[str]:

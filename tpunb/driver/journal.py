@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator
 
 from tpunb.protocol import wire
@@ -18,18 +19,24 @@ class Journal:
         self._oldest = 0
         self._events: dict[int, bytes] = {}
         self._bytes = 0
+        self._requests: deque[str | None] = deque()  # of the events that are kept
         self._closed = False
         self._grown = asyncio.Event()
 
     def publish(self, request: str | None, body: EventBody) -> None:
         data = wire.encode(Event(seq=self.next_seq, request=request, body=body))
         self._events[self.next_seq] = data
+        self._requests.append(request)
         self.next_seq += 1
         self._bytes += len(data)
         while self._is_full():
             self._bytes -= len(self._events.pop(self._oldest))
+            self._requests.popleft()
             self._oldest += 1
         self._grown.set()
+
+    def holds(self, request: str) -> bool:
+        return request in self._requests
 
     def close(self) -> None:
         self._closed = True

@@ -9,6 +9,7 @@ from tpunb.units import format_duration
 DEFAULT_IDLE_S = 3600.0
 FIRST_CONTACT_S = 60
 ABANDONED_S = 10
+WARNING_S = 300
 
 
 @dataclass
@@ -18,11 +19,20 @@ class Lease:
     held_since: float | None = None
     last_activity: float = 0.0
     idle_limit_s: float = DEFAULT_IDLE_S
+    has_warned: bool = False
 
     def idle_left_s(self, now: float) -> float:
         if self.held_since is None:
             return self.idle_limit_s
         return max(0.0, self.idle_limit_s - (now - max(self.held_since, self.last_activity)))
+
+    def warning(self, now: float) -> str | None:
+        """Given once for each idle spell, shortly before its end."""
+        left_s, had_warned = self.idle_left_s(now), self.has_warned
+        self.has_warned = left_s <= min(WARNING_S, self.idle_limit_s / 3)
+        if had_warned or not self.has_warned:
+            return None
+        return f"is idle, and will be released in {format_duration(left_s)}. Any cell keeps it."
 
     def expiry(self, now: float) -> str | None:
         """Why the slice must go now, if it must."""

@@ -46,13 +46,15 @@ class Reservation:
         """One bundle for each host, by slice and then by worker id."""
         return self._groups[1]
 
-    async def acquire(self, wait_s: float, on_stage: OnStage) -> None:
+    async def acquire(self, wait_s: float, on_stage: OnStage, again: bool = False) -> None:
+        """`again` is after a lost node, when the cluster may have no such slice for a while."""
         shape, count = self._demand.shape, self._demand.count
         deadline = time.monotonic() + wait_s
         on_stage("Reserving the hosts", "")
         while True:
             slices = inventory.find_slices(await asyncio.to_thread(live_nodes))
-            if chosen := inventory.choose_free(slices, shape, count):
+            is_missing = again and sum(found.shape == shape for found in slices) < count
+            if chosen := not is_missing and inventory.choose_free(slices, shape, count):
                 if await self._take(chosen):
                     self.slices = chosen
                     return
@@ -60,7 +62,9 @@ class Reservation:
                 if time.monotonic() < deadline + _PLACEMENT_S:
                     await asyncio.sleep(random.uniform(0, _POLL_S))
                     continue
-            obstacles = inventory.describe_obstacles(slices, shape) or "Ray did not place it"
+            obstacles = inventory.describe_obstacles(slices, shape) or (
+                "none is up" if is_missing else "Ray did not place it"
+            )
             if time.monotonic() >= deadline:
                 raise ReservationError(
                     f"No {shape} slice came free in {format_duration(wait_s)}: {obstacles}.",

@@ -8,20 +8,27 @@ from collections.abc import Callable
 
 from tpunb.driver.cell import Cell
 from tpunb.driver.hosts import HostEvent, Hosts
+from tpunb.driver.ledgers import Ledgers
 from tpunb.driver.overflow import OutputLimit, OverflowFolder
 from tpunb.driver.transcript import DisplayIds, Transcript
-from tpunb.errors import CellError, HostLostError
+from tpunb.errors import CellError, HostLostError, OutOfStepError
 from tpunb.hostsets import name_hosts, parse_hosts
-from tpunb.protocol.messages import Finished, Note, Piece, Run
+from tpunb.protocol.messages import Finished, Note, Output, Run
+from tpunb.protocol.reports import describe_errors, without_interrupts
 
 _STRAY_EVENTS = 200
-_RESTART = "Run %tpu_restart --clear for fresh kernels on the same slice."
+_UNWIND_S = 1.5  # for hosts that are out of step to run their `finally` blocks
+_UNGUARDED = (
+    "This JAX version hides its launches from tpunb. Stop is a plain interrupt, and hosts that go "
+    "out of step are not noticed: after a Stop or an error on some hosts, run %tpu_restart."
+)
 
 
 class CellRunner:
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
         self._numbers = itertools.count(1)
+        self._has_warned = False
         self.overflow = OverflowFolder()
         self.cell: Cell | None = None
         self.reset()
@@ -29,54 +36,104 @@ class CellRunner:
     def reset(self) -> None:
         """The kernels are new."""
         self.loss: HostLostError | None = None
-        self.stuck: set[int] = set()  # still in a cell that was given up on
+        self.out_of_step: OutOfStepError | None = None
+        self.ledgers = Ledgers(self._hosts)
+        self.last_code = ""
+        self.names: dict[int, list[str]] = {}  # each host's variables, in case it is lost
+        self._ledgers_changed = False
+        self._unfinished: set[int] = set()  # still in a cell that was given up on
         self._display_ids = DisplayIds()
         # What threads and child processes write between cells shows with the next one.
         self._stray: dict[int, deque[HostEvent]] = defaultdict(lambda: deque(maxlen=_STRAY_EVENTS))
         self._stray_was_cut: set[int] = set()
 
-    async def run(self, request: Run, show: Callable[[list[Piece]], None]) -> Finished:
-        self.check_alive()
-        count = len(self._hosts.by_index)
-        indices = parse_hosts("all" if request.hosts is None else request.hosts, count)
-        if stuck := self.stuck.intersection(indices):
-            raise CellError(
-                f"This cell did not run: an earlier one is still running on {name_hosts(stuck)}.",
-                f"Try again when it has ended. {_RESTART}",
-            )
-        number = next(self._numbers)
-        transcript = Transcript(indices, self._display_ids)
-        limit = OutputLimit(self.overflow, number, len(indices))
-        cell = self.cell = Cell(number, request, indices, self._hosts, transcript, limit, show)
-        if cut := self._stray_was_cut.intersection(indices):
-            self._stray_was_cut -= cut
-            show(
-                [Note(text=f"Only the end of what {name_hosts(cut)} wrote between cells is kept.")]
-            )
-        for index in indices:
-            for event in self._stray.pop(index, ()):
-                cell.receive(index, event)
-        try:
-            return await cell.run()
-        finally:
-            self.stuck |= cell.running
-            self.cell = None
-
     def check_alive(self) -> None:
         if self.loss:
             raise self.loss.with_traceback(None)
 
+    def check_usable(self) -> None:
+        self.check_alive()
+        if self.out_of_step:
+            raise OutOfStepError("This cell did not run.", str(self.out_of_step))
+        if stuck := (self.cell.running if self.cell and self.cell.is_stalled else self._unfinished):
+            raise CellError(
+                f"This cell did not run: an earlier one is still running on {name_hosts(stuck)}.",
+                "%tpu_stacks shows where. %tpu_wait joins it, and Stop there interrupts it. "
+                "%tpu_restart ends it, and keeps the variables.",
+            )
+
+    async def run(self, request: Run, publish: Callable[[Output | Finished], None]) -> Finished:
+        self.check_usable()
+        count = len(self._hosts.by_index)
+        indices = parse_hosts("all" if request.hosts is None else request.hosts, count)
+        number = next(self._numbers)
+        transcript = Transcript(indices, self._display_ids)
+        limit = OutputLimit(self.overflow, number, len(indices))
+        cell = self.cell = Cell(number, request, indices, self._hosts, transcript, limit, publish)
+        self.last_code = request.code
+        self._show_what_is_due(cell)
+        try:
+            finished = await cell.run()
+            self._unfinished = set(cell.running)
+            self.check_alive()
+            await self._check_step(finished)
+            return finished
+        finally:
+            self.cell = None
+
     def receive(self, host: int, event: HostEvent) -> None:
-        if event[0] == "died":
+        kind = event[0]
+        if kind == "died":
             self._lose(host, *event[1:])
-        elif self.cell and host in self.cell.running:
+            return
+        if kind == "done":
+            self._unfinished.discard(host)
+            self.names[host] = event[3].get("names", self.names.get(host, []))
+        if self.cell and host in self.cell.running:
             self.cell.receive(host, event)
-        elif event[0] == "done":
-            self.stuck.discard(host)
-        else:
+        elif kind not in ("done", "launched"):
             if len(self._stray[host]) == _STRAY_EVENTS:
                 self._stray_was_cut.add(host)
             self._stray[host].append(event)
+        if summary := event[1] if kind == "launched" else kind == "done" and event[3].get("ledger"):
+            self.ledgers.note(host, summary)
+            self._ledgers_changed = True
+
+    def watch_step(self) -> None:
+        """Ends a cell whose hosts wait for a launch that will never come. Call it now and then."""
+        if self.cell and self._ledgers_changed and self.ledgers.mismatches(self.cell.running):
+            self.cell.abort(_UNWIND_S)
+
+    async def _check_step(self, finished: Finished) -> None:
+        if not self._ledgers_changed:
+            return
+        self._ledgers_changed = False
+        if not (mismatched := self.ledgers.mismatches(finished.still_running)):
+            if not finished.still_running:
+                self.ledgers.settle()
+            return
+        found = self.ledgers.divergences = await self.ledgers.investigate(mismatched)
+        self.out_of_step = OutOfStepError(
+            "The hosts are out of step: they did not launch the same cross-host programs.",
+            *(divergence.description for divergence in found.values()),
+            describe_errors(without_interrupts(finished.errors)),
+            "Another collective would hang or give a wrong number, so cells are refused.",
+            "Run %tpu_restart. It keeps the variables from before that point. Then make every "
+            "host do all work on sharded arrays, even when only one prints the result.",
+        )
+        raise self.out_of_step
+
+    def _show_what_is_due(self, cell: Cell) -> None:
+        if not self._has_warned and not all(host.sees_launches for host in self._hosts.by_index):
+            self._has_warned = True
+            cell.show([Note(text=_UNGUARDED)])
+        if cut := self._stray_was_cut & cell.running:
+            self._stray_was_cut -= cut
+            text = f"Only the end of what {name_hosts(cut)} wrote between cells is kept."
+            cell.show([Note(text=text)])
+        for index in sorted(cell.running):
+            for event in self._stray.pop(index, ()):
+                cell.receive(index, event)
 
     def _lose(self, host: int, how: str, last_output: str) -> None:
         # JAX ends the other hosts soon after; only the first death is the cause.
@@ -84,7 +141,7 @@ class CellRunner:
         self.loss = self.loss or HostLostError(
             f"The kernel on host {host} {how}.",
             f"Its last output:{quoted}" if quoted else "",
-            f"The slice is still held. {_RESTART}",
+            "The slice is still held. Run %tpu_restart for fresh kernels on it.",
         )
         if self.cell:
-            self.cell.abort(self.loss)
+            self.cell.abort()

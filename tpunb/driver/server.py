@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import hmac
 import socket
 from typing import Protocol
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from tpunb.driver.journal import Journal
+from tpunb.driver.key import Key
 from tpunb.errors import ClusterError
 from tpunb.protocol import wire
 from tpunb.protocol.messages import Event, Failure, Hello, Reply, Request
@@ -26,9 +26,10 @@ class Handler(Protocol):
 
 
 class Server:
-    def __init__(self, handler: Handler, job_id: str, secret_sha256: str) -> None:
+    def __init__(self, handler: Handler, job_id: str, key: Key) -> None:
         self._handler = handler
-        self._secret_sha256 = secret_sha256
+        self._key = key
+        self._admitted: set[asyncio.BaseTransport] = set()
         self._senders: set[asyncio.Task[None]] = set()
         self._answers: set[asyncio.Task[None]] = set()
         app = web.Application()
@@ -67,6 +68,9 @@ class Server:
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         self._admit(request)
+        self._admitted = {
+            t for t in (*self._admitted, request.transport) if t and not t.is_closing()
+        }
         channel = request.match_info["channel"]
         journal = self._handler.journal
         resume = request.headers.get(wire.NEXT_SEQ_HEADER, "")
@@ -93,7 +97,10 @@ class Server:
     def _admit(self, request: web.Request) -> None:
         version = {wire.VERSION_HEADER: str(wire.VERSION)}
         secret = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if not hmac.compare_digest(wire.hash_secret(secret), self._secret_sha256):
+        if self._key.refresh():  # taken over, so the last holder must knock again
+            while self._admitted:
+                self._admitted.pop().close()
+        if not self._key.fits(secret):
             raise web.HTTPUnauthorized(
                 text="This slice's secret is missing or wrong.", headers=version
             )

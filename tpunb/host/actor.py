@@ -6,7 +6,9 @@ import asyncio
 import importlib.util
 import os
 import socket
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tpunb.errors import TpunbError
@@ -17,6 +19,7 @@ from tpunb.host.output import Batch
 from tpunb.host.process import KernelProcess
 from tpunb.host.startup import DeviceReport, KernelPlan, check_devices, is_emulated
 from tpunb.protocol.metrics import Reading
+from tpunb.sweeper import Sweeper, new_mark
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class HostActor:
         self._emulated = is_emulated(os.environ)
         self._kernel: KernelProcess | None = None
         self._sampler: Sampler | None = None
+        # Cells' files and the snapshot outlive a kernel, and go with the actor however it ends.
+        self._folder = Path(tempfile.mkdtemp(prefix="tpunb-host-"))
+        (self._folder / "work").mkdir()
+        self._sweeper = Sweeper(new_mark(), str(self._folder))
 
     async def facts(self) -> HostFacts:
         needed = ["jax", "ipykernel"] + ([] if self._emulated else ["libtpu"])
@@ -47,7 +54,7 @@ class HostActor:
         try:
             if not self._emulated:
                 await asyncio.to_thread(chip_files.wait_until_free, chip_files.tpu_device_files())
-            self._kernel = KernelProcess(plan)
+            self._kernel = KernelProcess(plan, self._folder / "work")
             report = await self._kernel.started()
             check_devices(plan, report, self._emulated)
         except TpunbError as error:
@@ -77,6 +84,12 @@ class HostActor:
             return await self._running.ask(verb, *arguments)
         except TpunbError as error:
             return error
+
+    async def stack(self) -> str:
+        try:
+            return await self._running.stack()
+        except TpunbError as error:
+            return str(error)
 
     async def events(self, wait_s: float) -> Batch:
         return await self._running.output.take(wait_s)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -19,36 +20,43 @@ import msgpack
 import tpunb
 from tpunb.errors import HostLostError, ReservationError, TpunbError, error_named
 from tpunb.host.output import KernelOutput
-from tpunb.host.startup import DeviceReport, KernelPlan, kernel_environment
+from tpunb.host.startup import HOST_FOLDER, DeviceReport, KernelPlan, kernel_environment
 from tpunb.sweeper import Sweeper, new_mark
 
 _LAST_LINES = 12
+# As `python -m`, without the working folder first on the path: a user's random.py could be there.
+_LAUNCH = (
+    "import runpy, sys; del sys.path[0]; runpy.run_module('tpunb.host.kernel', run_name='__main__')"
+)
 
 
 class KernelProcess:
-    def __init__(self, plan: KernelPlan) -> None:
+    def __init__(self, plan: KernelPlan, work_folder: Path) -> None:
         self._plan = plan
         # A socket's path must stay under 104 bytes, which a long TMPDIR would break.
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
         folder = tempfile.mkdtemp(prefix="tpunb-kernel-", dir=parent)
+        self._stacks_file = Path(folder, "stacks")
         mark = new_mark()
         self._sweeper = Sweeper(mark, folder)
         env = kernel_environment(plan, os.environ, os.cpu_count() or 1)
         package_root = str(Path(tpunb.__file__).parent.parent)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [package_root, env.get("PYTHONPATH")]))
         env.update({mark: "1", "IPYTHONDIR": f"{folder}/ipython"})
+        env[HOST_FOLDER] = str(work_folder.parent)
 
         events, kernel_events = socket.socketpair()
         self._side, kernel_side = socket.socketpair()
         (stdout, kernel_stdout), (stderr, kernel_stderr) = os.pipe(), os.pipe()
         passed = [kernel_events.detach(), kernel_side.detach()]
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "tpunb.host.kernel", folder, *map(str, passed)],
+            [sys.executable, "-c", _LAUNCH, folder, *map(str, passed)],
             stdin=subprocess.DEVNULL,
             stdout=kernel_stdout,
             stderr=kernel_stderr,
             pass_fds=passed,
             env=env,
+            cwd=work_folder,
             start_new_session=True,
         )
         self.pid = self._process.pid
@@ -90,6 +98,17 @@ class KernelProcess:
             return await self._calls[call_id]
         finally:
             del self._calls[call_id]
+
+    async def stack(self) -> str:
+        """Where the cell is, or nothing if none runs."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            return str(await asyncio.wait_for(self.ask("stack"), 1))
+        known = self._stacks_file.stat().st_size
+        self._process.send_signal(signal.SIGUSR2)
+        await asyncio.sleep(0.2)
+        main_thread = self._stacks_file.read_text()[known:].rpartition("first):\n")[2]
+        frames = main_thread.partition("/IPython/")[0].splitlines()[:-1]
+        return "\n".join([*map(str.strip, reversed(frames)), "(it holds the GIL, or is stopped)"])
 
     async def stop(self) -> None:
         # The sweeper goes first: once the kernel is dead, some of its children cannot be traced.

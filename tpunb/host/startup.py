@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tpunb.errors import ReservationError
 
+HOST_FOLDER = "TPUNB_HOST_FOLDER"  # in a kernel's environment: where the actor keeps its files
 _TPU_PROCESS_PORT = "8471"
 _MEGASCALE_PORT = "8081"
 

@@ -43,7 +43,7 @@ class LineParser(argparse.ArgumentParser):
         for name, value in options.items():
             if name != leave_out and value != self.get_default(name):
                 for item in value if isinstance(value, list) else [value]:
-                    words += [f"--{name}", str(item)]
+                    words += [f"--{name}"] if item is True else [f"--{name}", str(item)]
         return shlex.join(words)
 
     def error(self, message: str) -> NoReturn:

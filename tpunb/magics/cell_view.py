@@ -7,11 +7,9 @@ import json
 from collections import OrderedDict, defaultdict
 from typing import Any
 
-from IPython.core.interactiveshell import InteractiveShell
-from IPython.display import clear_output, display
-
 from tpunb.hostsets import host_label, name_hosts
 from tpunb.magics.live_text import LiveText
+from tpunb.magics.outlet import Outlet
 from tpunb.magics.streams import StreamWriter
 from tpunb.protocol import messages as m
 
@@ -21,20 +19,23 @@ _live_displays: OrderedDict[str, dict[int, str]] = OrderedDict()
 
 
 class CellView:
-    def __init__(self, shell: InteractiveShell, host_count: int) -> None:
-        self._shell, self._host_count = shell, host_count
-        self._streams = StreamWriter()
-        self._bars: dict[int, LiveText] = defaultdict(LiveText)
-        self._status = LiveText()
+    def __init__(self, outlet: Outlet, host_count: int) -> None:
+        self._outlet, self._host_count = outlet, host_count
+        self._streams = StreamWriter(outlet)
+        self._bars: dict[int, LiveText] = defaultdict(lambda: LiveText(outlet))
+        self._status = LiveText(outlet)
         self._clear_is_due = False
 
     def __enter__(self) -> CellView:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._status.show("")
         if self._clear_is_due:
-            clear_output()
+            self._outlet.clear(wait=False)
 
     def show(self, pieces: list[m.Piece]) -> None:
         # What a later piece of this batch erases or replaces would only load the browser.
@@ -50,13 +51,7 @@ class CellView:
                 self._show(piece)
         for display_id in updated:
             bundle = _combine(_live_displays.get(display_id, {}))
-            display(
-                bundle["data"],
-                metadata=bundle["metadata"],
-                raw=True,
-                display_id=display_id,
-                update=True,
-            )
+            self._outlet.display(bundle["data"], bundle["metadata"], display_id, update=True)
         self._streams.flush()
 
     def _show(self, piece: m.Piece) -> None:
@@ -78,9 +73,9 @@ class CellView:
             case m.Clear():
                 # Always on the next output: merging delays text, which a prompt clear would hide.
                 self._streams.flush()
-                clear_output(wait=True)
+                self._outlet.clear(wait=True)
                 self._clear_is_due = not piece.wait
-                self._streams, self._status = StreamWriter(), LiveText()
+                self._streams, self._status = StreamWriter(self._outlet), LiveText(self._outlet)
                 self._bars.clear()
 
     def _display(self, piece: m.Display) -> None:
@@ -95,13 +90,9 @@ class CellView:
                 self._streams.write("stdout", f"{label.strip()}\n")
         self._streams.before_display()
         if piece.kind == "result" and not label:
-            hook = self._shell.displayhook
-            hook.start_displayhook()
-            hook.write_output_prompt()
-            hook.write_format_data(data, metadata)
-            hook.finish_displayhook()
+            self._outlet.result(data, metadata)
         elif data:
-            display(data, metadata=metadata, raw=True, display_id=piece.display_id)
+            self._outlet.display(data, metadata, piece.display_id)
 
     def _label(self, piece: m.Text | m.OpenLine | m.Display) -> str:
         return host_label(piece.hosts, self._host_count)

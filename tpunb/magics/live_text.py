@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from IPython.display import DisplayHandle, display
+import uuid
+
+from tpunb.magics.outlet import Outlet
 
 
 class LiveText:
-    def __init__(self) -> None:
-        self._handle: DisplayHandle | None = None
+    def __init__(self, outlet: Outlet) -> None:
+        self._outlet = outlet
+        self._id: str | None = None
         self._text = ""
 
     def show(self, text: str) -> None:
-        if text == self._text:
-            return
-        self._text = text
-        bundle = {"text/plain": text}
-        if self._handle is None:
-            self._handle = display(bundle, raw=True, display_id=True)
-        else:
-            self._handle.update(bundle, raw=True)
+        if text != self._text:
+            self._text, exists = text, self._id is not None
+            self._id = self._id or uuid.uuid4().hex
+            self._outlet.display({"text/plain": text}, {}, self._id, update=exists)

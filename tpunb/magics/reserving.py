@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from tpunb.client import notebook
 from tpunb.client.options import check_slice_count
 from tpunb.client.overview import describe_slice
+from tpunb.magics.background import show_missed_cell
 from tpunb.magics.stage_view import StageView
 
 
-def reserve_and_show(shape: list[str], options: dict[str, Any]) -> None:
-    with StageView() as view:
+def reserve_and_show(shell: InteractiveShell, shape: list[str], options: dict[str, Any]) -> None:
+    with StageView(shell) as view:
         held = notebook.reserve(*shape, on_stage=view.on_stage, **options)
         view.finish()
     from tpunb.widgets.card import SliceCard
@@ -21,6 +23,7 @@ def reserve_and_show(shape: list[str], options: dict[str, Any]) -> None:
     card = SliceCard(held)
     card.text = describe_slice(held)
     display(card)  # it polls once a browser shows it
+    show_missed_cell(shell, held)
 
 
 def pick(options: dict[str, Any], typed_options: str) -> None:

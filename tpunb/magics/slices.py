@@ -5,6 +5,7 @@ The client is imported on first use, which keeps `%load_ext tpunb` quick.
 
 from __future__ import annotations
 
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class
 from IPython.display import display
 
@@ -16,7 +17,8 @@ _CONNECT.add_argument("target", nargs="?")
 
 _SLICE = LineParser(
     "%tpu_slice",
-    "TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m] [--env NAME[=VALUE]]",
+    "TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m] [--env NAME[=VALUE]] "
+    "[--force]",
 )
 _SLICE.add_argument("shape", nargs="*")
 _SLICE.add_argument("--slices", type=int, default=1)
@@ -24,19 +26,23 @@ _SLICE.add_argument("--name")
 _SLICE.add_argument("--wait", default="30m")
 _SLICE.add_argument("--idle")
 _SLICE.add_argument("--env", action="append", default=[])
+_SLICE.add_argument("--force", action="store_true")
 
 _MONITOR = LineParser("%tpu_monitor")
 _STATUS = LineParser("%tpu_status")
 
-_RESTART = LineParser("%tpu_restart", "--clear")
+_RESTART = LineParser("%tpu_restart", "[--clear]")
 _RESTART.add_argument("--clear", action="store_true")
 
-_RELEASE = LineParser("%tpu_release", "[NAME]")
+_RELEASE = LineParser("%tpu_release", "[NAME] [--force]")
+_RELEASE.add_argument("--force", action="store_true")
 _RELEASE.add_argument("name", nargs="?")
 
 
 @magics_class
 class SliceMagics(Magics):
+    shell: InteractiveShell
+
     @line_magic
     def tpu_connect(self, line: str) -> None:
         """%tpu_connect local | http://HEAD:8265
@@ -55,7 +61,7 @@ class SliceMagics(Magics):
     @line_magic
     def tpu_slice(self, line: str) -> None:
         """%tpu_slice TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m]
-                                 [--env NAME[=VALUE]]
+                                 [--env NAME[=VALUE]] [--force]
 
         Reserve a whole slice and start JAX on every host, or reattach to the one held already.
         With no shape: the picker.
@@ -64,7 +70,7 @@ class SliceMagics(Magics):
 
         options = vars(_SLICE.parse(line))
         if shape := options.pop("shape"):
-            reserve_and_show(shape, options)
+            reserve_and_show(self.shell, shape, options)
         else:
             pick(options, _SLICE.unparse(options, leave_out="slices"))
 
@@ -77,7 +83,6 @@ class SliceMagics(Magics):
         from tpunb.widgets.monitor import Monitor
 
         _MONITOR.parse(line)
-        assert self.shell is not None
         Monitor(current(), self.shell).show()
 
     @line_magic
@@ -94,23 +99,23 @@ class SliceMagics(Magics):
 
     @line_magic
     def tpu_restart(self, line: str) -> None:
-        """%tpu_restart --clear
+        """%tpu_restart [--clear]
 
-        Start fresh kernels on the same slice.
+        Start fresh kernels on the same slice, and bring the variables back unless --clear.
         """
+        from tpunb.client.overview import describe_restored
         from tpunb.magics.stage_view import StageView
 
         clear = _RESTART.parse(line).clear
-        with StageView() as view:
-            current().restart(clear=clear, on_stage=view.on_stage)
-            view.finish("The kernels are fresh, and their variables are gone.")
+        with StageView(self.shell) as view:
+            view.finish(describe_restored(current().restart(clear=clear, on_stage=view.on_stage)))
 
     @line_magic
     def tpu_release(self, line: str) -> None:
-        """%tpu_release [NAME]
+        """%tpu_release [NAME] [--force]
 
         Give back this notebook's slice, or the one that you hold as NAME.
         """
         from tpunb.client.notebook import release
 
-        print(release(_RELEASE.parse(line).name))
+        print(release(**vars(_RELEASE.parse(line))))

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import time
 
+from IPython.core.interactiveshell import InteractiveShell
+
 from tpunb.client.stages import StageLog, TimedStage
 from tpunb.magics.live_text import LiveText
+from tpunb.magics.outlet import Outlet
 
 _REDRAW_S = 0.5
 
 
 class StageView:
-    def __init__(self) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self.on_stage = StageLog(self._on_change)
-        self._text = LiveText()
+        self._text = LiveText(Outlet(shell))
         self._drawn: tuple[int, str] | None = None
         self._drawn_at = 0.0
 
@@ -39,6 +42,10 @@ class StageView:
         lines = []
         for stage in self.on_stage.stages:
             mark = last_mark if stage is self.on_stage.stages[-1] else "✓"
-            detail = "" if mark == "✓" and not stage.name.startswith("Waiting") else stage.detail
+            detail = (
+                ""
+                if mark == "✓" and not stage.name.startswith(("Waiting", "Replacing"))
+                else stage.detail
+            )
             lines.append(f"{mark} {stage.name:<30}{stage.seconds:6.1f} s  {detail}".rstrip())
         self._text.show("\n".join([*lines, summary]).strip())

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-
 from tpunb.hostsets import label_lines
+from tpunb.magics.outlet import Outlet
 
 
 class StreamWriter:
     """Can show a line that is still open, and later replace it with its final form."""
 
-    def __init__(self) -> None:
+    def __init__(self, outlet: Outlet) -> None:
+        self._outlet = outlet
         self._stream = "stdout"
         self._draft = ""
         self._mid_line = False
@@ -33,7 +33,7 @@ class StreamWriter:
             self._put("\n")
 
     def flush(self) -> None:
-        getattr(sys, self._stream).flush()
+        self._outlet.flush(self._stream)
 
     def before_display(self) -> None:
         self._replace_draft(self._stream, "")
@@ -52,4 +52,4 @@ class StreamWriter:
 
     def _put(self, text: str) -> None:
         if text:
-            getattr(sys, self._stream).write(text)
+            self._outlet.write(self._stream, text)

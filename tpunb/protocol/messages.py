@@ -10,7 +10,7 @@ from tpunb.errors import TpunbError
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Stream = Literal["stdout", "stderr"]
-State = Literal["reserving", "ready", "running", "restarting", "host lost"]
+State = Literal["reserving", "ready", "running", "restarting", "host lost", "out of step"]
 
 
 class Message(BaseModel):
@@ -43,8 +43,27 @@ class Interrupt(Message):
     request: str
 
 
+class Join(Message):
+    """Sent with the id of an earlier Run, to be answered as that is."""
+
+    type: Literal["join"] = "join"
+
+
+class Seen(Message):
+    """A client has a cell's events up to `seq`. It gets no reply."""
+
+    type: Literal["seen"] = "seen"
+    request: str
+    seq: int
+
+
+class GetStacks(Message):
+    type: Literal["get_stacks"] = "get_stacks"
+
+
 class Restart(Message):
     type: Literal["restart"] = "restart"
+    keep: bool
 
 
 class Release(Message):
@@ -81,6 +100,9 @@ RequestBody = (
     Reserve
     | Run
     | Interrupt
+    | Join
+    | Seen
+    | GetStacks
     | Restart
     | Release
     | GetStatus
@@ -175,6 +197,12 @@ class Hello(Message):
 class Ended(Message):
     type: Literal["ended"] = "ended"
     reason: str
+    at: float | None = None
+
+
+class Notice(Message):
+    type: Literal["notice"] = "notice"
+    text: str
 
 
 # Replies.
@@ -192,6 +220,26 @@ class HostInfo(Message):
     chip_coords: list[tuple[int, int, int]]
 
 
+class LatestCell(Message):
+    """A cell that is running, or whose end no client has seen."""
+
+    request: str
+    run: Run  # without its code
+    unseen_from: int
+    next_seq: int = 0
+    is_running: bool = True
+
+
+class Restored(Message):
+    kept: list[str]
+    lost: dict[str, str]  # with the reason for each
+
+
+class Stacks(Message):
+    type: Literal["stacks"] = "stacks"
+    by_host: dict[int, str]
+
+
 class Status(Message):
     type: Literal["status"] = "status"
     state: State
@@ -200,6 +248,8 @@ class Status(Message):
     idle_left_s: float
     hosts: list[HostInfo]
     starts: int = 0  # how often the kernels were started; `hosts` changes only with it
+    latest_cell: LatestCell | None = None
+    restored: Restored | None = None  # in answer to a Restart
 
 
 class Gap(Message):
@@ -248,7 +298,8 @@ class Finished(Message):
     hosts: list[int]
     errors: list[Raised] = []
     stopped_by: Literal["interrupt", "timeout"] | None = None
-    still_running: list[int] = []
+    stop_points: dict[str, list[int]] = {}  # where hosts left a loop
+    still_running: list[int] = []  # if any, the cell goes on, and can be joined
     overflow_path: str | None = None
 
 
@@ -276,8 +327,8 @@ class Failure(Message):
         return cls(kind=type(error).__name__, message=str(error))
 
 
-Reply = Status | Metrics | Finished | Pulled | Chunk | Done | Failure
-EventBody = Hello | Output | Stage | Ended | Reply
+Reply = Status | Stacks | Metrics | Finished | Pulled | Chunk | Done | Failure
+EventBody = Hello | Output | Stage | Ended | Notice | Reply
 
 
 class Event(Message):

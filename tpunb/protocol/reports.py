@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from tpunb.hostsets import name_hosts
+import textwrap
+
+from tpunb.hostsets import group_hosts, name_hosts
 from tpunb.protocol.messages import Raised
 
 _MOST_MESSAGE_LINES = 25
@@ -15,6 +17,17 @@ def describe_errors(errors: list[Raised]) -> str:
     for error in errors:
         by_place.setdefault((error.name, error.traceback), []).append(error)
     return "\n\n".join(_describe_place(alike) for alike in by_place.values())
+
+
+def without_interrupts(errors: list[Raised]) -> list[Raised]:
+    return [error for error in errors if error.name not in ("KeyboardInterrupt", "CancelledError")]
+
+
+def describe_stacks(by_host: dict[int, str]) -> str:
+    return "\n".join(
+        f"{name_hosts(hosts)}:\n{textwrap.indent(stack or 'idle', '  ')}"
+        for stack, hosts in group_hosts(by_host).items()
+    )
 
 
 def _describe_place(alike: list[Raised]) -> str:

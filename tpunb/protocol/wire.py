@@ -10,7 +10,7 @@ import msgpack
 from pydantic import ValidationError
 
 from tpunb.errors import ClusterError
-from tpunb.protocol.messages import Message
+from tpunb.protocol.messages import Ended, Message
 from tpunb.protocol.values import MAX_VALUE_BYTES
 
 VERSION = 1
@@ -26,7 +26,8 @@ MAX_CODE_BYTES = 1 << 20
 MAX_REQUEST_BYTES = {CONTROL: 2 * MAX_CODE_BYTES, BULK: MAX_VALUE_BYTES + (1 << 20)}
 
 _LISTENING = "tpunb driver listening at"
-_ENDED = "tpunb slice ended:"
+_KEY = "tpunb driver keeps its key in"
+_ENDED = "tpunb slice ended at"
 
 M = TypeVar("M", bound=Message)
 
@@ -45,11 +46,11 @@ def encode(message: Message) -> bytes:
 
 def decode(data: bytes, kind: type[M]) -> M:
     try:
-        return kind.model_validate(msgpack.unpackb(data))
+        return kind.model_validate(msgpack.unpackb(data, strict_map_key=False))
     except ValidationError as error:
         first = error.errors()[0]
         problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"[:200]
-    except (ValueError, msgpack.UnpackException):
+    except (ValueError, TypeError, msgpack.UnpackException):
         problem = "it is not MessagePack"
     raise ClusterError(f"Malformed message ({problem}).", "Talk to the driver through tpunb.")
 
@@ -66,10 +67,19 @@ def find_listening(log: str) -> tuple[str, int] | None:
     return (match[1], int(match[2])) if match else None
 
 
-def ended_line(reason: str) -> str:
-    return f"{_ENDED} {reason}"
+def key_line(path: str) -> str:
+    return f"{_KEY} {path}"
 
 
-def find_ended(log: str) -> str | None:
-    match = re.search(rf"^{_ENDED} (.*)$", log, re.MULTILINE)
+def find_key_path(log: str) -> str | None:
+    match = re.search(rf"^{_KEY} (.*)$", log, re.MULTILINE)
     return match[1] if match else None
+
+
+def ended_line(ended: Ended) -> str:
+    return f"{_ENDED} {ended.at:.0f}: {ended.reason}"
+
+
+def find_ended(log: str) -> Ended | None:
+    match = re.search(rf"^{_ENDED} (\d+): (.*)$", log, re.MULTILINE)
+    return Ended(at=int(match[1]), reason=match[2]) if match else None

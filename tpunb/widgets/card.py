@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from tpunb.client import notebook
+from tpunb.client.overview import describe_restored
 from tpunb.client.slice import Slice
 from tpunb.client.stages import StageLog
 from tpunb.errors import TpunbError
@@ -43,7 +44,7 @@ class SliceCard(LiveWidget):
                 notebook.release_slice(self._held)
             else:
                 log = StageLog(lambda stages: self.change(stages=stages_data(stages)))
-                self._held.restart(clear=True, on_stage=log)
+                self.change(outcome=describe_restored(self._held.restart(on_stage=log)))
         except TpunbError as error:
             self.change(error=str(error))
         self.change(card=card_data(self._held), working=None, stages=[])

@@ -2,7 +2,7 @@
 
 import sys
 
-if "tpunb.host.kernel" in sys.orig_argv:
+if "tpunb.host.kernel" in " ".join(sys.orig_argv):
     import jax
 
     initialize = jax.distributed.initialize

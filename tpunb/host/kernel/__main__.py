@@ -1,19 +1,20 @@
-"""Starts a host's kernel: `python -m tpunb.host.kernel FOLDER EVENTS_FD SIDE_FD`."""
+"""Starts a host's kernel: its arguments are FOLDER EVENTS_FD SIDE_FD."""
 
 from __future__ import annotations
 
 import dataclasses
+import faulthandler
 import gc
 import os
 import signal
 import sys
-from pathlib import Path
 
 from tornado.ioloop import IOLoop
 
 from tpunb.errors import ReservationError
 from tpunb.host.kernel import progress
 from tpunb.host.kernel.app import create_app
+from tpunb.host.kernel.guard import Guard
 from tpunb.host.kernel.interrupts import Interrupts
 from tpunb.host.kernel.launch_reports import report_launches
 from tpunb.host.kernel.ledger import Ledger
@@ -29,9 +30,8 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     for fd in (events_fd, side_fd):
         os.set_inheritable(fd, False)
-    work_folder = Path(folder, "work")
-    work_folder.mkdir()
-    os.chdir(work_folder)
+    # For when the side thread cannot run: this needs neither the GIL nor a ptrace right.
+    faulthandler.register(signal.SIGUSR2, os.open(f"{folder}/stacks", os.O_WRONLY | os.O_CREAT))
 
     gc.disable()  # start-up makes objects that all stay, and collecting would slow it
     sys.modules["debugpy"] = None  # type: ignore[assignment]  # slow to load, and out of reach
@@ -44,7 +44,7 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
 
     call_id, _, (settings,) = side.receive()
     try:
-        from tpunb.host.kernel import arrays, jax_start, launch_hooks, services
+        from tpunb.host.kernel import arrays, jax_start, launch_hooks, rescue, services
 
         plan = KernelPlan(**settings)
         report = jax_start.start_jax(plan)
@@ -53,12 +53,16 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
         return
     arrays.describe_sharded_arrays(app.kernel.shell)
     ledger = Ledger()
-    sees_launches = launch_hooks.install(ledger.record)
+    guard = Guard(ledger, interrupts)
+    interrupts.fragile_file = launch_hooks.__file__
+    sees_launches = launch_hooks.install(guard.on_launch)
+    served = services.Services(app.kernel, guard)
+    app.kernel.after_cell = served.after_cell
     gc.freeze()
     gc.enable()
 
     def report_ready() -> None:
-        side.serve(services.Services(app.kernel))
+        side.serve(served, rescue.Rescue(app.kernel.shell, ledger))
         side.answer(call_id, {**dataclasses.asdict(report), "sees_launches": sees_launches})
         report_launches(ledger, host_ranges(range(plan.process_count)), outbox)
 

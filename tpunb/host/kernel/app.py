@@ -6,6 +6,7 @@ import asyncio
 import ctypes
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
@@ -68,6 +69,7 @@ class HostKernel(IPythonKernel):
     shell_class = Type(HostShell)
     shell: HostShell
     outbox: Outbox
+    after_cell: Callable[[], dict[str, Any]]  # what the driver should know besides an error
 
     async def run_slice_cell(self, code: str, cell: dict[str, Any]) -> None:
         """Not through Jupyter's shell channel, whose messages would double a short cell's time."""
@@ -79,7 +81,7 @@ class HostKernel(IPythonKernel):
         except BaseException:  # the driver must hear of the cell's end, whatever went wrong
             self.shell.showtraceback()
         _LIBC.fflush(None)  # C's stdout is block-buffered on a pipe
-        self.outbox.send("done", cell["number"], self.shell.end_cell())
+        self.outbox.send("done", cell["number"], self.shell.end_cell(), self.after_cell())
 
     async def _run(self, code: str) -> None:
         shell = self.shell

@@ -18,6 +18,8 @@ def report_launches(ledger: Ledger, everyone: str, outbox: Outbox) -> None:
             time.sleep(_REPORT_EVERY_S)
             if ledger.launches != reported:
                 reported = ledger.launches
-                outbox.send("launched", list(ledger.launch_times(everyone).items()))
+                outbox.send(
+                    "launched", ledger.summary(), list(ledger.launch_times(everyone).items())
+                )
 
     threading.Thread(target=report, name="tpunb-launches", daemon=True).start()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from tpunb.host.kernel.programs import Program
 _REMEMBERED = 8192
 # Hosts are sampled at different moments. Multiples of these give launches that all have seen.
 _TIMED_STRIDES = (1, 4, 16, 64, 256, 1024)
+_SUMMARY_DIGESTS = 48  # hosts run up to 32 launches apart
 
 
 class Entry(NamedTuple):
@@ -30,21 +30,27 @@ class Ledger:
         self.serial = 0
         # By the hosts that take part, since a program on some hosts' devices concerns only those.
         self.books: dict[str, deque[Entry]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
-        self._main_thread = threading.get_ident()
 
     def record(self, program: Program | None, outputs: Sequence[Any]) -> None:
         self.launches += 1
-        # Another thread's launches have no fixed place among the cell's.
-        if program and program.communicates and threading.get_ident() == self._main_thread:
+        if program and program.communicates:
             book = self.books[program.hosts]
             count, digest = book[-1][:2] if book else (0, 0)
             digest = (digest * 1_000_003 + program.digest) & 0xFFFF_FFFF_FFFF
             self.serial += 1
             book.append(Entry(count + 1, digest, program, time.time(), self.serial))
-        serial = self.serial
+        serial = self.serial  # dates each array, so that a restart can tell which to distrust
         with contextlib.suppress(AttributeError):  # a token is no array
             for output in outputs:
                 output.tpunb_serial = serial
+
+    def summary(self) -> dict[str, tuple[int, list[int]]]:
+        """For each set of hosts: the count, and the latest digests."""
+        tails = {hosts: list(book)[-_SUMMARY_DIGESTS:] for hosts, book in list(self.books.items())}
+        return {h: (t[-1].count, [entry.digest for entry in t]) for h, t in tails.items() if t}
+
+    def after(self, hosts: str, count: int) -> list[Entry]:
+        return [entry for entry in list(self.books.get(hosts, ())) if entry.count > count]
 
     def launch_times(self, hosts: str) -> dict[int, float]:
         entries = list(self.books.get(hosts, ()))

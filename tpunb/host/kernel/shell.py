@@ -20,6 +20,7 @@ from tpunb.host.kernel.tracebacks import CellCompiler, describe_exception
 class HostShell(ZMQInteractiveShell):
     compile: CellCompiler
     interrupts: Interrupts
+    mesh: Any = None  # from jax.set_mesh, which only this thread can see
     _error: dict[str, str] | None = None
 
     def __init__(self, **traits: Any) -> None:

@@ -18,7 +18,7 @@ _SWEEPER_S = 5
 class SideChannel:
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(fileno=fd)
-        self._unpacker = msgpack.Unpacker()
+        self._unpacker = msgpack.Unpacker(strict_map_key=False)
         self._send_lock = threading.Lock()
 
     def receive(self) -> list[Any]:
@@ -37,12 +37,15 @@ class SideChannel:
     def fail(self, call_id: int, error: TpunbError) -> None:
         self._send([call_id, [type(error).__name__, str(error)], None])
 
-    def serve(self, services: object) -> None:
+    def serve(self, *services: object) -> None:
         """Answer each call with the method of that name."""
+
+        def method(verb: str) -> Any:
+            return next(getattr(service, verb) for service in services if hasattr(service, verb))
 
         def handle(call_id: int, verb: str, arguments: list[Any]) -> None:
             try:
-                self.answer(call_id, getattr(services, verb)(*arguments))
+                self.answer(call_id, method(verb)(*arguments))
             except TpunbError as error:
                 self.fail(call_id, error)
             except Exception as error:
@@ -52,7 +55,7 @@ class SideChannel:
             while True:
                 call_id, verb, arguments = self.receive()
                 if call_id is None:  # wants no answer, and returns at once
-                    getattr(services, verb)(*arguments)
+                    method(verb)(*arguments)
                 else:  # on its own thread, so that a slow call never delays a Stop
                     call = (call_id, verb, arguments)
                     threading.Thread(target=handle, args=call, daemon=True).start()

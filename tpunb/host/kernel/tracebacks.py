@@ -6,19 +6,15 @@ import contextlib
 import itertools
 import linecache
 import os
-import sysconfig
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
-from types import CodeType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from IPython.core.compilerop import CachingCompiler
 
-import tpunb
+from tpunb.host.kernel.libraries import library_of
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_OWN_PACKAGE = str(Path(tpunb.__file__).parent)
 _HIDDEN_PACKAGES = {"tpunb", "IPython", "ipykernel", "decorator"}
 _MOST_FRAMES = 16
 _MOST_CAUSES = 3
@@ -90,28 +86,36 @@ def _message(error: BaseException) -> str:
 def _frame_lines(
     error: BaseException, frames: TracebackType | None, compiler: CellCompiler
 ) -> list[str]:
-    summaries = [
-        frame
-        for frame in traceback.extract_tb(frames)
-        if _library_of(frame.filename) not in _HIDDEN_PACKAGES
-        and not (frame.line or "").startswith("get_ipython().run_cell_magic(")
-    ]
+    summaries = _shown(traceback.extract_tb(frames))
     if isinstance(error, SyntaxError) and error.lineno:
         return describe_frames(summaries, compiler) + _syntax_error_lines(error, compiler)
     return describe_frames(summaries, compiler)
 
 
+def describe_stack(frame: FrameType, compiler: CellCompiler) -> str:
+    return "\n".join(describe_frames(_shown(traceback.extract_stack(frame)), compiler))
+
+
+def _shown(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    return [
+        frame
+        for frame in frames
+        if library_of(frame.filename) not in _HIDDEN_PACKAGES
+        and not (frame.line or "").startswith("get_ipython().run_cell_magic(")
+    ]
+
+
 def describe_frames(frames: list[traceback.FrameSummary], compiler: CellCompiler) -> list[str]:
     entries: list[str] = []
-    for is_users, run in itertools.groupby(frames, lambda f: _library_of(f.filename) is None):
+    for is_users, run in itertools.groupby(frames, lambda f: library_of(f.filename) is None):
         group = list(run)
         if is_users:
             for frame in group:
-                where = _place(frame.filename, frame.lineno or 0, compiler)
+                where = name_place(frame.filename, frame.lineno or 0, compiler)
                 inside = "" if frame.name.startswith(("<module", "<cell")) else f", in {frame.name}"
                 entries.append(f"{where}{inside}\n    {frame.line}".rstrip())
         elif entries:
-            libraries = dict.fromkeys(str(_library_of(frame.filename)) for frame in group)
+            libraries = dict.fromkeys(str(library_of(frame.filename)) for frame in group)
             entries.append(f"(inside {', '.join(libraries)})")
     if len(entries) > _MOST_FRAMES:
         half = _MOST_FRAMES // 2
@@ -123,24 +127,12 @@ def _syntax_error_lines(error: SyntaxError, compiler: CellCompiler) -> list[str]
     filename, number = error.filename or "", error.lineno or 0
     text = (error.text or linecache.getline(filename, number)).rstrip()
     column = max(0, (error.offset or 1) - 1 - (len(text) - len(text.lstrip())))
-    return [f"{_place(filename, number, compiler)}\n    {text.strip()}\n    {' ' * column}^"]
+    return [f"{name_place(filename, number, compiler)}\n    {text.strip()}\n    {' ' * column}^"]
 
 
-def _place(filename: str, line: int, compiler: CellCompiler) -> str:
+def name_place(filename: str, line: int, compiler: CellCompiler) -> str:
     if filename in compiler.origins:
         label, offset = compiler.origins[filename]
         return f"{label}, line {line + offset}"
     # Each host has its own working folder.
     return f"{filename.removeprefix(os.getcwd() + os.sep)}, line {line}"
-
-
-def _library_of(filename: str) -> str | None:
-    """The installed package that a file belongs to; None for the user's own code."""
-    if filename.startswith(_OWN_PACKAGE):
-        return "tpunb"
-    for folder in ("site-packages", "dist-packages"):
-        if f"/{folder}/" in filename:
-            return filename.rpartition(f"/{folder}/")[2].split("/")[0].removesuffix(".py")
-    if filename.startswith((_STANDARD_LIBRARY, "<frozen ")):
-        return "the standard library"
-    return None

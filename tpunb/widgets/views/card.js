@@ -3,7 +3,7 @@ import { button, el, setText, whenChanged } from "./dom.js";
 import { counted, duration } from "./format.js";
 
 const QUESTIONS = {
-  restart: "Restart the kernels? A running cell is stopped.",
+  restart: "Restart the kernels? Variables are kept; a running cell is stopped.",
   release: "Release the slice? Its variables are lost.",
 };
 

@@ -1,0 +1,121 @@
+"""Stop ends a loop at one step on every host, with the state intact."""
+
+import random
+import re
+import time
+
+import pytest
+
+from tests.training import CHECK, LOOPS, SETUP
+
+
+@pytest.fixture(scope="module", autouse=True)
+def model(notebook):
+    notebook.run(f"%%tpu\n{SETUP}")
+
+
+def stop(notebook, code, after_s=0.3):
+    notebook.start(f"%%tpu\nn = steps_taken()\nprint('started')\n{code}")
+    notebook.wait_for("started")
+    time.sleep(after_s)
+    notebook.stop()
+    return notebook.finish()
+
+
+def assert_clean(notebook):
+    assert re.fullmatch(r"True \d+ 32640.0\n", notebook.run(f"%tpu {CHECK}").text)
+
+
+@pytest.mark.parametrize("form", LOOPS)
+def test_seeded_stops_are_clean(notebook, form):
+    chance = random.Random(form)
+    for _ in range(2):
+        error = stop(notebook, LOOPS[form], chance.uniform(0, 0.5)).error
+        assert re.fullmatch(
+            r"KeyboardInterrupt: Stopped on hosts 0-3 after the step with [^;]+", error
+        )
+        assert_clean(notebook)
+
+
+def test_a_loop_in_an_imported_module_runs_its_finally(notebook, tmp_path):
+    (tmp_path / "trainer.py").write_text(
+        "def fit(g):\n    try:\n        for step in range(10**9):\n"
+        "            g['state'], _ = g['train'](g['state'], g['x'])\n            g['n'] += 1\n"
+        "    finally:\n        print('sum', float(g['total'](g['x'])), 'at', step)\n"
+    )
+    notebook.run(f"%tpu sys.path.append('{tmp_path}'); import trainer")
+    cell = stop(notebook, "trainer.fit(globals())")
+    step = re.fullmatch(r"started\nsum 32640.0 at (\d+)\n", cell.stdout)[1]
+    assert f"with step = {step} ({tmp_path}/trainer.py, line 4)" in cell.error
+    assert_clean(notebook)
+
+
+def test_timeout_stops_a_function_from_an_earlier_cell(notebook):
+    body = LOOPS["while"].replace("\n", "\n    ")
+    notebook.run(f"%%tpu\nn = steps_taken()\ndef fit():\n    global state, n\n    {body}")
+    error = notebook.fail("%%tpu --timeout 0.5\nfit()").error
+    assert "Timed out after 0.5 s. Stopped on hosts 0-3 after the step with n = " in error
+    assert_clean(notebook)
+
+
+def test_a_loop_without_collectives_leaves_one_step_in_every_shard(notebook):
+    notebook.run("%tpu bump = jax.jit(lambda a: a + 1); y = bump(x * 0); bump(y);")
+    stop(notebook, "while True:\n    time.sleep(0.001 * me)\n    y = bump(y)")
+    assert notebook.run("%tpu bool(y.min() == y.max())").text == "True\n"
+
+
+def test_a_cell_that_has_left_its_loop_is_interrupted(notebook):
+    error = stop(notebook, "for _ in range(3): float(total(x))\ntime.sleep(600)", 0.1).error
+    assert error == "KeyboardInterrupt: Stopped on hosts 0-3."
+    assert_clean(notebook)
+
+
+def test_a_stop_that_python_swallows_comes_again(notebook):
+    slow = "class Slow:\n    def __del__(self): time.sleep(600 * (me == 2))\n"
+    cell = stop(notebook, f"{slow}Slow()\ntime.sleep(600)")
+    assert (cell.error, cell.stderr) == ("KeyboardInterrupt: Stopped on hosts 0-3.", "")
+
+
+def test_a_second_stop_interrupts_at_once(notebook):
+    handled = (
+        "try:\n    while True: float(total(x))\nexcept KeyboardInterrupt:\n    time.sleep(600)"
+    )
+    notebook.start(f"%%tpu --timeout 0.3\n{handled}")
+    notebook.wait_for("Stop again to interrupt at once")
+    notebook.stop()
+    assert "no progress" not in notebook.finish().error
+    assert_clean(notebook)
+
+
+def test_a_stuck_host_is_named_and_still_stops_in_step(notebook, tmp_path):
+    gate = tmp_path / "gate"
+    wait = f"while me == 3 and i == 3 and not os.path.exists('{gate}'): time.sleep(0.05)"
+    cell = stop(notebook, f"for i in range(10**9):\n    {wait}\n    float(total(x))")
+    assert "with no progress: host" in cell.error
+    gate.touch()
+    assert "Stopped on hosts 0-3 after the step with i = 4" in notebook.fail("%tpu_wait").error
+    assert_clean(notebook)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "if me == 0: print(float(jnp.exp(loss)), jnp.ones(3).sum(), x + 1)",
+        "float(total(x)); 1 / 0",
+        "float(total(x)); assert me != 1",
+        "if me == 2: jax.clear_caches()\nfloat(total(x))",
+        "with jax.debug_nans(True): float(total(x))",
+        "pair = NamedSharding(Mesh(np.array(jax.devices()[:8]), ('d',)), P('d'))\n"
+        "if me < 2: float(jax.make_array_from_callback((8,), pair, lambda _: np.ones(1)).sum())",
+    ],
+)
+def test_no_false_alarm(notebook, code):
+    assert notebook.attempt(f"%%tpu\n{code}").error_name in ("", "CellError")
+    assert notebook.run("%tpu float(total(x))").text == "32640.0\n"
+
+
+def test_a_waiting_cell_says_where_the_slow_host_is(notebook):
+    notebook.start("%%tpu\nif me == 1:\n    time.sleep(600)")
+    assert "No progress" in notebook.wait_for("line 3\n      time.sleep(600)").text
+    notebook.stop()
+    assert notebook.finish().error == "KeyboardInterrupt: Stopped on hosts 0-3."

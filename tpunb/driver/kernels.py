@@ -1,0 +1,117 @@
+"""The life of the slice's kernels: the first start, restarts, and what is measured meanwhile."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from tpunb.driver.hosts import HostEvent, Hosts
+from tpunb.driver.recorder import Recorder
+from tpunb.driver.reserve import Demand, OnStage, Reservation
+from tpunb.driver.runner import CellRunner
+from tpunb.driver.sampling import keep_sampling
+from tpunb.driver.snapshot import Snapshot
+from tpunb.driver.stopping import STALLED_S
+from tpunb.errors import HostLostError, TpunbError
+from tpunb.protocol import messages as m
+
+
+class Kernels:
+    def __init__(self, demand: Demand, on_stage: OnStage, on_activity: Callable[[], None]) -> None:
+        self._reservation = Reservation(demand)
+        self._on_stage, self._on_activity = on_stage, on_activity
+        self._sampling: asyncio.Task[None] | None = None
+        self._snapshot: Snapshot | None = None  # taken, and yet to be restored
+        self.hosts = Hosts(self._reservation, self._on_events)
+        self.runner = CellRunner(self.hosts)
+        self.recorder = Recorder([])
+        self.turn = asyncio.Lock()  # cells and restarts take turns
+        self.env: dict[str, str] = {}
+        self.wait_s = 0.0
+        self.starts = 0
+        self.is_restarting = False
+
+    @property
+    def state(self) -> m.State:
+        if self.is_restarting:
+            return "restarting"
+        if self.runner.loss:
+            return "host lost"
+        if self.runner.out_of_step:
+            return "out of step"
+        return "running" if self.runner.cell else "ready"
+
+    async def start(self) -> None:
+        if not await self._reservation.is_intact():
+            self.hosts.dismiss()
+            self._reservation.release()
+            await self._reservation.acquire(self.wait_s, self._on_stage, again=self.starts > 0)
+        await self.hosts.start(self.env, self._on_stage)
+        self.runner.reset()
+        self.starts += 1
+        if self._sampling is None:
+            self.recorder = Recorder([host.info for host in self.hosts.by_index])
+            self._sampling = asyncio.create_task(keep_sampling(self.hosts, self.recorder))
+        self.recorder.forget_launches()
+
+    async def restart(self, keep: bool) -> m.Restored:
+        await self._end_running_cell(gently=keep)
+        async with self.turn:
+            self.is_restarting = True
+            try:
+                if not keep:
+                    self._snapshot = None
+                elif self._snapshot is None:
+                    snapshot = Snapshot(self.hosts)
+                    await snapshot.take(self.runner, self._on_stage)
+                    self._snapshot = snapshot
+                await self._replace_kernels()
+                snapshot, self._snapshot = self._snapshot or Snapshot(self.hosts), None
+                restored = await snapshot.restore(self._on_stage)
+                self.runner.names = {0: restored.kept}
+                return restored
+            finally:
+                self.is_restarting = False
+
+    async def close(self) -> None:
+        if self._sampling:
+            self._sampling.cancel()
+        await self.hosts.stop()  # before the groups go, so the next holder finds the chips free
+        self._reservation.release()
+        self.runner.overflow.remove()
+
+    async def _end_running_cell(self, gently: bool) -> None:
+        if not (cell := self.runner.cell):
+            return
+        self._on_stage("Stopping the running cell", "")
+        cell.show([m.Note(text="The slice is being restarted.")])
+        if gently and not cell.is_stalled:
+            cell.stop("interrupt")
+            deadline = time.monotonic() + 6 * STALLED_S
+            while self.runner.cell is cell and not cell.is_stalled and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+        if self.runner.cell is cell:
+            cell.stop("interrupt")
+            cell.abort(grace_s=1 if gently else 0)
+
+    async def _replace_kernels(self) -> None:
+        self._on_stage("Stopping the kernels", "")
+        remedy = "Try %tpu_restart again, or give the slice back with %tpu_release."
+        self.runner.loss = HostLostError("The restart was stopped half-way.", remedy)
+        await self.hosts.stop()
+        try:
+            await self.start()
+        except TpunbError as error:
+            with contextlib.suppress(TpunbError):
+                await self.hosts.stop()
+            self.runner.loss = HostLostError("The restart failed.", str(error), remedy)
+            raise self.runner.loss from None
+
+    def _on_events(self, host: int, events: list[HostEvent]) -> None:
+        for event in events:
+            self._on_activity()
+            if event[0] == "launched":
+                self.recorder.note_launches(host, dict(event[2]))
+            self.runner.receive(host, event)

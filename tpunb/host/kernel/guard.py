@@ -1,0 +1,86 @@
+"""This host's part in stopping together: say how far it is, wait, and stop at the agreed launch."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from tpunb.host.kernel.interrupts import Interrupts
+from tpunb.host.kernel.ledger import Ledger
+from tpunb.host.kernel.programs import Program
+
+_TIMED_LAUNCHES = 64
+
+
+class _Clock:
+    """Counts one kind of launch in the current cell."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.times: deque[float] = deque(maxlen=_TIMED_LAUNCHES)
+
+    def describe(self) -> tuple[int, float, float]:
+        """The count, the seconds since it last moved, and its usual longest pause."""
+        count, times = self.count, list(self.times)
+        pauses = sorted(later - earlier for earlier, later in pairwise(times))
+        usual = pauses[-2] if pauses[1:] else 0.0  # the longest is often a compile
+        return count, time.monotonic() - times[-1] if times else 0.0, usual
+
+
+class Guard:
+    """It has two clocks: programs with collectives, and the cell's other cross-host programs."""
+
+    def __init__(self, ledger: Ledger, interrupts: Interrupts) -> None:
+        self.ledger, self._interrupts = ledger, interrupts
+        self._main_thread = threading.get_ident()
+        self._may_go = threading.Event()
+        self.begin_cell("")
+
+    def begin_cell(self, hosts: str) -> None:
+        self._hosts, self._clocks = hosts, (_Clock(), _Clock())
+        self._is_alone = hosts.isdecimal()
+        self.end_cell()
+
+    def end_cell(self) -> None:
+        self._is_stopping = False
+        self._target: tuple[_Clock, int] | None = None
+        self._may_go.set()
+
+    def on_launch(self, program: Program | None, outputs: Sequence[Any]) -> None:
+        # Another thread's launches have no fixed place among the cell's.
+        if threading.get_ident() != self._main_thread:
+            self.ledger.record(None, outputs)
+            return
+        self.ledger.record(program, outputs)
+        if program and program.hosts == self._hosts:
+            clock = self._clocks[not program.communicates]
+        elif self._is_alone:
+            clock = self._clocks[1]
+        else:
+            return
+        clock.count += 1
+        clock.times.append(time.monotonic())
+        if self._is_stopping:
+            self._may_go.wait()
+            due = self._target and self._target[0] is clock and clock.count >= self._target[1]
+            if due and not self._interrupts.stopped_at:
+                self._interrupts.boundaries.stop_after_iteration(sys._getframe())
+
+    def hold(self) -> dict[str, Any]:
+        """From now the cell can launch at most once more, until `stop_at`."""
+        self._may_go.clear()
+        self._is_stopping = True
+        return self.position()
+
+    def position(self) -> dict[str, Any]:
+        clocks = [clock.describe() for clock in self._clocks]
+        return {"clocks": clocks, "has_stopped": self._interrupts.stopped_at is not None}
+
+    def stop_at(self, clock: int | None, count: int) -> None:
+        self._target = None if clock is None else (self._clocks[clock], count)
+        self._may_go.set()

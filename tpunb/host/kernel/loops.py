@@ -1,0 +1,74 @@
+"""Finds the loop around an instruction, from bytecode, so that any code can be stopped in one."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from dataclasses import dataclass
+from types import CodeType
+
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_NO_FALL_THROUGH = (
+    "JUMP_FORWARD",
+    "JUMP_BACKWARD",
+    "JUMP_ABSOLUTE",
+    "RETURN_",
+    "RAISE_",
+    "RERAISE",
+)
+_COLLECTS = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+
+@dataclass(frozen=True)
+class Loop:
+    start: int  # where an iteration begins, as an offset
+    end: int
+    is_comprehension: bool
+    stored: tuple[str, ...]  # the names that it assigns, a `for` loop's own first
+
+
+def loops_around(code: CodeType, offset: int) -> list[Loop]:
+    """Innermost first."""
+    return [loop for loop in _loops(code) if loop.start <= offset <= loop.end]
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(code: CodeType) -> list[Loop]:
+    instructions = _without_handlers(list(dis.get_instructions(code)))
+    names = {instruction.offset: instruction.opname for instruction in instructions}
+    loops: dict[int, Loop] = {}
+    for position, jump in enumerate(instructions):
+        # `await` and `yield from` loop on a SEND.
+        if (
+            jump.opcode in _JUMPS
+            and jump.argval <= jump.offset
+            and names.get(jump.argval) != "SEND"
+        ):
+            body = [step for step in instructions[:position] if step.offset >= jump.argval]
+            last = next((s.opname for s in reversed(body) if s.opname != "EXTENDED_ARG"), "")
+            collects = last in _COLLECTS or code.co_name in _COMPREHENSIONS
+            loops[jump.argval] = Loop(jump.argval, jump.offset, collects, _stored_names(body))
+    return sorted(loops.values(), key=lambda loop: -loop.start)
+
+
+def _without_handlers(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
+    """From Python 3.12, a handler sits at the code's end and jumps back, which is no loop."""
+    reached, targets, falls_in = [], set(), True
+    for instruction in instructions:
+        if falls_in or instruction.offset in targets:
+            reached.append(instruction)
+            if instruction.opcode in _JUMPS:
+                targets.add(instruction.argval)
+            name = instruction.opname
+            falls_in = name == "RETURN_GENERATOR" or not name.startswith(_NO_FALL_THROUGH)
+    return reached
+
+
+def _stored_names(body: list[dis.Instruction]) -> tuple[str, ...]:
+    names = [
+        step.argval if isinstance(step.argval, str) else step.argval[0]
+        for step in body
+        if step.opname.startswith(("STORE_NAME", "STORE_FAST", "STORE_GLOBAL", "STORE_DEREF"))
+    ]
+    return tuple(dict.fromkeys(names))

@@ -1,0 +1,188 @@
+"""Saves a kernel's variables for the next one. It runs beside a cell, so a hung host can too."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import os
+import pickle
+import re
+import shutil
+import sys
+import time
+import types
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpunb.errors import TpunbError
+from tpunb.host.kernel import array_store, registrations
+from tpunb.host.kernel.ledger import Ledger
+from tpunb.host.kernel.shell import HostShell
+from tpunb.host.kernel.surroundings import Surroundings
+from tpunb.host.startup import HOST_FOLDER
+from tpunb.units import format_bytes
+
+_DRAIN_S = 30  # for steps that are queued
+_AFTER_DIVERGING = "it was made after the hosts went out of step"
+_FROM_BAD_CELL = "the cell that went out of step set it, so it may be wrong"
+_IPYTHONS_OWN = re.compile(r"_i{1,3}|_i?\d+|__\w+__")
+
+
+class _NotKept(Exception):
+    pass
+
+
+def user_variables(shell: HostShell) -> dict[str, Any]:
+    hidden = shell.user_ns_hidden
+    return {
+        name: value
+        for name, value in list(shell.user_ns.items())
+        if hidden.get(name, hidden) is not value
+        and not (name[0] == "_" and _IPYTHONS_OWN.fullmatch(name))
+    }
+
+
+class Rescue:
+    def __init__(self, shell: HostShell, ledger: Ledger) -> None:
+        self._shell, self._ledger = shell, ledger
+        self._folder = Path(os.environ[HOST_FOLDER], "snapshot")
+        self._surroundings = Surroundings(shell)
+        self._surveyed: dict[str, Any] = {}
+        registrations.watch()
+
+    def survey(self, in_step_until: dict[str, int], suspect_code: str) -> dict[str, str | None]:
+        """Each variable, with the reason if it cannot be kept.
+
+        `in_step_until` has the last sound launch among each set of hosts that diverged, and
+        `suspect_code` is the cell that did so, if it may have computed wrong numbers.
+        """
+        from tpunb.host.kernel import pickling
+
+        unsound = [self._ledger.after(hosts, count)[:1] for hosts, count in in_step_until.items()]
+        first_unsound = min((entries[0].serial for entries in unsound if entries), default=np.inf)
+        deadline = time.monotonic() + _DRAIN_S
+        suspects = _names_set_by(self._shell.transform_cell(suspect_code))
+
+        def check(is_suspect: bool, array: Any) -> None:
+            if isinstance(array, jax.Array):
+                serial = getattr(array, "tpunb_serial", None)
+                if (serial or 0) >= first_unsound:
+                    raise _NotKept(_AFTER_DIVERGING)
+                if is_suspect and serial is None:
+                    raise _NotKept(_FROM_BAD_CELL)
+                if reason := array_store.unreadable(array, deadline):
+                    raise _NotKept(reason)
+
+        reasons: dict[str, str | None] = {}
+        self._surveyed = user_variables(self._shell)
+        for name, value in self._surveyed.items():
+            reasons[name] = None
+            try:
+                pickling.dumps(
+                    value, self._shell.user_ns, functools.partial(check, name in suspects)
+                )
+                if name in suspects and _holds_host_numbers(value):
+                    reasons[name] = _FROM_BAD_CELL
+            except _NotKept as reason:
+                reasons[name] = str(reason)
+            except Exception as error:
+                reasons[name] = (str(error).splitlines() or [type(error).__name__])[0][:120]
+        return reasons
+
+    def save(self, leave_out: list[str]) -> None:
+        kept = {name: value for name, value in self._surveyed.items() if name not in leave_out}
+        self._surveyed = {}
+        self.discard_snapshot()
+        try:
+            self._folder.mkdir()
+            self._write(kept)
+        except BaseException:
+            self.discard_snapshot()
+            raise
+
+    def load(self) -> dict[str, str]:
+        """Returns the variables that did not come back, with the reasons."""
+        from tpunb.host.kernel import pickling
+
+        saved = pickle.loads((self._folder / "variables").read_bytes())
+        if saved["process_index"] != jax.process_index():
+            return dict.fromkeys(saved["alone"], "the hosts came back in another order")
+        self._surroundings.restore(saved["surroundings"])
+        namespace, failures = self._shell.user_ns, {}
+        with (self._folder / "arrays").open("rb") as file:
+            table = pickling.loads(saved["table"], namespace, int)
+            fetch = functools.cache(lambda number: array_store.read(file, table[number]))
+            try:
+                namespace.update(pickling.loads(saved["together"], namespace, fetch))
+            except Exception:
+                for name, data in saved["alone"].items():
+                    try:
+                        namespace[name] = pickling.loads(data, namespace, fetch)
+                    except Exception as error:
+                        failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+        self._surroundings.restore_random(saved["surroundings"])
+        if saved["mesh"]:
+            mesh = pickling.loads(saved["mesh"], namespace, int)
+            self._shell.kernel.io_loop.add_callback(jax.set_mesh, mesh)  # it is set by thread
+        return failures
+
+    def discard_snapshot(self, forget: tuple[str, ...] = ()) -> None:
+        self._surveyed = {}
+        shutil.rmtree(self._folder, ignore_errors=True)
+        for name in forget:
+            self._shell.user_ns.pop(name, None)
+
+    def _write(self, kept: dict[str, Any]) -> None:
+        from tpunb.host.kernel import pickling
+
+        arrays: dict[int, tuple[int, Any]] = {}
+
+        def dumps(value: Any) -> bytes:
+            def store(array: Any) -> int:
+                return arrays.setdefault(id(array), (len(arrays), array))[0]
+
+            return pickling.dumps(value, self._shell.user_ns, store)
+
+        modules = [value for value in kept.values() if isinstance(value, types.ModuleType)]
+        saved = {
+            "process_index": jax.process_index(),
+            "surroundings": self._surroundings.capture({module.__name__ for module in modules}),
+            "mesh": self._shell.mesh and dumps(self._shell.mesh),
+            # One pickle keeps what variables share. The separate ones serve if it will not load.
+            "together": dumps(kept),
+            "alone": {name: dumps(value) for name, value in kept.items()},
+        }
+        needed = sum(array_store.stored_bytes(array) for _, array in arrays.values())
+        needed += 2 * sys.getsizeof(saved["together"])
+        if needed > (free := shutil.disk_usage(self._folder).free):
+            raise TpunbError(
+                f"The variables take {format_bytes(needed)}, and {self._folder.parents[1]} has "
+                f"{format_bytes(free)} free."
+            )
+        with (self._folder / "arrays").open("wb") as file:
+            saved["table"] = dumps([array_store.write(file, array) for _, array in arrays.values()])
+        (self._folder / "variables").write_bytes(pickle.dumps(saved))
+
+
+def _names_set_by(code: str) -> set[str]:
+    """Assigned, or changed in place as by `losses.append(x)`."""
+    names = set()
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse(code)):
+            changed = node.func if isinstance(node, ast.Call) else node
+            if isinstance(getattr(node, "ctx", None), ast.Store) or (
+                changed is not node and isinstance(changed, ast.Attribute)
+            ):
+                while isinstance(changed, ast.Attribute | ast.Subscript):
+                    changed = changed.value
+                names.add(getattr(changed, "id", ""))
+    return names
+
+
+def _holds_host_numbers(value: Any) -> bool:
+    """Such as `float(loss)`. Unlike a JAX array, it does not say when it was made."""
+    return any(isinstance(leaf, float | np.ndarray | np.inexact) for leaf in jax.tree.leaves(value))
