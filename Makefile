@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .tools/oldest
+KUBERNETES := .tools/kubernetes
 
 .PHONY: lab test lint bench
 
 lab: .venv/installed
 	$(BIN)/tpunb lab $(LAB_OPTIONS)
 
-test: .venv/installed-dev $(OLDEST)/installed
+test: .venv/installed-dev $(OLDEST)/installed $(KUBERNETES)/bin/etcd
 	$(BIN)/pytest $(PYTEST_OPTIONS)
 
 lint: .venv/installed-dev
@@ -39,3 +40,8 @@ $(OLDEST)/installed: tests/oldest-cluster.txt
 	    micromamba create --quiet --yes --prefix "$(CURDIR)/$(OLDEST)" --channel conda-forge python=3.10 pip; \
 	elif python3.10 -V >/dev/null 2>&1; then python3.10 -m venv $(OLDEST); fi
 	if [ -d $(OLDEST) ]; then $(OLDEST)/bin/python -m pip install --quiet -r $< && touch $@; fi
+
+# Without micromamba, the tests that need an API server are skipped by name.
+$(KUBERNETES)/bin/etcd:
+	if command -v micromamba >/dev/null; then \
+	    micromamba create --quiet --yes --prefix "$(CURDIR)/$(KUBERNETES)" --channel conda-forge kubernetes-server etcd; fi

@@ -16,11 +16,17 @@ def private_environment(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("RAY_", "TPUNB_CLUSTER", "JPY_", "JUPYTERHUB_")):
+            if name.startswith(("RAY_", "TPUNB_CLUSTER", "JPY_", "JUPYTERHUB_", "KUBERNETES_")):
                 patch.delenv(name)
         for name, value in LOCAL_ONLY.items():
             patch.setenv(name, value)
-        for name in ("TPUNB_HOME", "IPYTHONDIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR"):
+        for name in (
+            "TPUNB_HOME",
+            "IPYTHONDIR",
+            "JUPYTER_CONFIG_DIR",
+            "JUPYTER_DATA_DIR",
+            "KUBECONFIG",
+        ):
             patch.setenv(name, str(home / name.lower()))
         patch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import sys
@@ -134,3 +135,50 @@ def release(name: str, cluster: str | None, force: bool) -> None:
         click.echo(f"Released {slice_name(name)}.")
     else:
         click.echo(release_by_name(slice_name(name), resolve_target(None).name, force))
+
+
+_CLUSTER_OPTIONS = [
+    click.option("--name", help="The RayCluster's name. By default tpunb."),
+    click.option("--namespace", help="By default default."),
+    click.option("--max-slices", type=int, help="How many of each shape can be up. By default 1."),
+    click.option("--idle-timeout", help="Until unused hosts go. 10m, which is also the least."),
+    click.option("--spot", is_flag=True, help="Use Spot VMs."),
+    click.option("--flex-start", is_flag=True, help="Use flex-start capacity."),
+    click.option("--reservation", help="Use this Compute Engine reservation."),
+    click.option("--queue", help="Submit it to this Kueue LocalQueue."),
+    click.option("--service-account", help="The pods' Kubernetes service account."),
+    click.option("--image", help="By default Ray's own TPU image."),
+    click.option("--ray-version", help="The image's. By default the one installed here."),
+    click.option("--user", help="Bind the Role to this Kubernetes user."),
+]
+
+
+def _cluster_options(command: Any) -> Any:
+    return functools.reduce(lambda inner, option: option(inner), _CLUSTER_OPTIONS[::-1], command)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@main.command()
+@click.argument("shapes", nargs=-1, required=True)
+@_cluster_options
+def manifest(shapes: tuple[str, ...], **options: Any) -> None:
+    """Print a RayCluster for these shapes, such as 4x4:v6e, to pipe to kubectl apply -f -."""
+    from tpunb.clusters.kuberay.manifest import ClusterOptions, manifest_text
+    from tpunb.hardware.parsing import parse_shapes
+
+    click.echo(manifest_text(parse_shapes(shapes), ClusterOptions(**_given(options))), nl=False)
+
+
+@main.command()
+@click.argument("target", required=False)
+@click.option("--cluster", help="The same as TARGET.")
+@click.option("--context", help="The kubeconfig's context.")
+@click.option("--slice", "shape", help="Also reserve this shape, such as 4x4:v6e, and try it.")
+def doctor(target: str | None, cluster: str | None, context: str | None, shape: str | None) -> None:
+    """Check the whole path to a cluster, by default TPUNB_CLUSTER or local."""
+    from tpunb.doctor.report import examine
+
+    examine(target or cluster, context, shape, click.echo)

@@ -36,6 +36,16 @@ def notebook_path() -> str | None:
     return os.environ.get("JPY_SESSION_NAME") or None
 
 
+def kubeconfig() -> str:
+    """The files that exist, joined as KUBECONFIG joins them."""
+    named = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    return os.pathsep.join(filter(os.path.isfile, map(os.path.expanduser, named)))
+
+
+def in_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
 def ray_token() -> tuple[str | None, str]:
     """The token for a Ray address, found as Ray finds it, and where it came from."""
     if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():

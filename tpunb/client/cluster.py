@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from filelock import Timeout
 from tpunb import settings
 from tpunb.client import job, registry
 from tpunb.client.connection import SecretRefused
+from tpunb.client.growing import undo_growth
 from tpunb.client.names import slice_name, slug
 from tpunb.client.offers import Offer, find_offers
 from tpunb.client.options import Duration, Env, check_slice_count, reserve_request
@@ -41,9 +43,12 @@ class Holding:
     status: m.Status | None
 
 
-def connect(target: str | None = None) -> Cluster:
-    """Takes `local` or a Ray dashboard's address. The default is TPUNB_CLUSTER, else `local`."""
-    resolved = resolve_target(target)
+def connect(target: str | None = None, *, context: str | None = None) -> Cluster:
+    """Takes `local`, a Ray dashboard's address, or a RayCluster as `[NAMESPACE/]NAME`.
+
+    The default is TPUNB_CLUSTER, else `local`. `context` chooses among the kubeconfig's.
+    """
+    resolved = resolve_target(target, context)
     resolved.check()
     return Cluster(resolved)
 
@@ -89,7 +94,7 @@ class Cluster:
         check_slice_count(slices)
         name = slice_name(name)
         request = reserve_request(wait, idle, env)
-        on_stage = on_stage or print_long_waits()
+        is_quiet, on_stage = on_stage is None, on_stage or print_long_waits()
         new: SliceRecord | None = None
         try:
             with _locked_name(self.name, name, on_stage):
@@ -103,12 +108,15 @@ class Cluster:
                     record = new = _new_record(self.name, name, wanted, slices)
                     self._submit(new, wanted, on_stage)
             try:
-                return self._attach_and_reserve(record, request, on_stage)
+                held = self._attach_and_reserve(record, request, on_stage)
             except SecretRefused:
                 if not (found := self._job_named(name)):
                     raise
                 check_owner(found, force, "take it over")
-                return self._attach_and_reserve(self._take_over(found, on_stage), request, on_stage)
+                held = self._attach_and_reserve(self._take_over(found, on_stage), request, on_stage)
+            if held.caveat and is_quiet:
+                print(f"tpunb: {held.caveat}", file=sys.stderr)
+            return held
         except BaseException as error:
             if new:
                 self._abandon(new)
@@ -131,11 +139,20 @@ class Cluster:
             self._end(record)
         elif api := self._target.api():
             job.stop(api, found.job_id)
+            undo_growth(self._target)
 
     def slices(self) -> list[ClusterSlice]:
         """The physical slices that the cluster has now, and who holds each."""
         api = self._target.api()
         return find_slices(api.nodes()) if api else []
+
+    def dashboard_url(self) -> str | None:
+        """For a RayCluster: a link that works while this process lives."""
+        return self._target.dashboard_url()
+
+    def shrink(self) -> None:
+        """Takes back the hosts that tpunb added for slices which have since ended."""
+        undo_growth(self._target)
 
     def offers(self) -> list[Offer]:
         """For each shape: how many slices are up, how many are free, how many can be added."""
@@ -192,7 +209,10 @@ class Cluster:
     def _submit(self, record: SliceRecord, shape: Shape, on_stage: OnStage) -> None:
         with self._target.provide(record.job_id, shape, record.slices, on_stage) as api:
             on_stage(_DRIVER_STAGE, "")
-            choose_free(find_slices(api.nodes()), shape, record.slices)  # raises if it never can
+            if not self._target.awaited_hosts(shape):
+                choose_free(
+                    find_slices(api.nodes()), shape, record.slices
+                )  # raises if it never can
             registry.save(record)
             described = SliceJob(record.job_id, record.name, settings.owner(), shape, record.slices)
             job.submit(api, described, record.secret)
@@ -217,6 +237,7 @@ class Cluster:
             if api := self._target.api():
                 job.stop(api, record.job_id)
             registry.forget(record)
+            undo_growth(self._target)
 
 
 def check_same_shape(name: str, held: str, held_count: int, wanted: Shape, count: int) -> None:

@@ -6,10 +6,8 @@ import asyncio
 import atexit
 import concurrent.futures
 import contextlib
-import functools
 import queue
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -18,6 +16,7 @@ import aiohttp
 
 from tpunb.client import job
 from tpunb.client.registry import SliceRecord
+from tpunb.clusters.io_thread import io_loop
 from tpunb.errors import ClusterError, TpunbError, error_named
 from tpunb.protocol import messages as m
 from tpunb.protocol import wire
@@ -29,13 +28,6 @@ _ACKNOWLEDGE_S = 0.1
 
 # Why the driver's job is over, or None if it lives or the cluster does not say.
 Diagnose = Callable[[], TpunbError | None]
-
-
-@functools.cache
-def _io_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="tpunb-io", daemon=True).start()
-    return loop
 
 
 class SecretRefused(ClusterError):
@@ -114,23 +106,24 @@ class Connection:
         self._ws: aiohttp.ClientWebSocketResponse | None = None
         self._unacknowledged: m.Seen | None = None
         self.ended: TpunbError | None = None
+        self.on_ended: Callable[[str], None] = lambda reason: None
 
     def send(self, call: Call) -> Call:
-        _io_loop().call_soon_threadsafe(self._enqueue, call)
+        io_loop().call_soon_threadsafe(self._enqueue, call)
         return call
 
     def ask(self, body: m.RequestBody, timeout_s: float = float("inf")) -> m.Reply:
         return self.send(Call(body)).reply(timeout_s)
 
     def acknowledge(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._acknowledge(0), _io_loop()).result()
+        asyncio.run_coroutine_threadsafe(self._acknowledge(0), io_loop()).result()
 
     def has_received(self, seq: int) -> bool:
         return self._next_seq is None or self._next_seq > seq
 
     def close(self) -> None:
         """Fails the calls in flight. A later call connects again."""
-        closing = asyncio.run_coroutine_threadsafe(self._close(), _io_loop())
+        closing = asyncio.run_coroutine_threadsafe(self._close(), io_loop())
         with contextlib.suppress(concurrent.futures.TimeoutError):
             closing.result(2)
 
@@ -236,6 +229,7 @@ class Connection:
                 self._next_seq = next_seq
             case m.Ended(reason=reason, at=at):
                 self.ended = job.ended_error(self._record, reason, at)
+                self.on_ended(reason)
                 raise self.ended
             case m.Notice() if self._is_replay:
                 pass

@@ -39,7 +39,7 @@ _CLUSTER_SIDE = (
 _POLL_S = 0.1
 _START_S = 180
 _END_S = 15
-_PROBE_S = 3
+_PROBE_S = 5
 
 
 @functools.cache
@@ -54,7 +54,7 @@ def cluster_package() -> bytes:
     return buffer.getvalue()
 
 
-def submit(api: RayApi, job: SliceJob, secret: str) -> None:
+def submit(api: RayApi, job: SliceJob, secret: str, listed: bool = True) -> None:
     package = cluster_package()
     uri = api.upload(f"_ray_pkg_{hashlib.sha256(package).hexdigest()[:16]}.zip", package)
     options = {
@@ -65,7 +65,9 @@ def submit(api: RayApi, job: SliceJob, secret: str) -> None:
         "secret-sha256": wire.hash_secret(secret),
     }
     command = ["python", "-m", "tpunb.driver", *(f"--{k}={v}" for k, v in options.items())]
-    api.submit(job.job_id, shlex.join(command), {"py_modules": [uri]}, job.metadata())
+    api.submit(
+        job.job_id, shlex.join(command), {"py_modules": [uri]}, job.metadata() if listed else {}
+    )
 
 
 def find_driver(target: Target, record: SliceRecord, tick: Tick) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Any
 
 from tpunb.client import registry
@@ -13,28 +14,39 @@ from tpunb.clusters.resolve import resolve_target
 from tpunb.errors import ClusterError, TpunbError
 
 # The last %tpu_connect's failure. Until one succeeds, nothing falls back to another cluster.
-_failed_connect: list[TpunbError] = []
+_failed_connect: list[tuple[str, TpunbError]] = []
 
 
 def cluster_in_use() -> Cluster:
     if _failed_connect:
         raise ClusterError(
             "The last %tpu_connect failed, so no cluster is chosen.",
-            str(_failed_connect[0]),
+            str(_failed_connect[0][1]),
             "Run %tpu_connect again, or %tpu_connect local for the emulator.",
         )
     in_use.cluster = in_use.cluster or connect()
     return in_use.cluster
 
 
-def switch_cluster(target: str) -> str:
+def chosen_target() -> str | None:
+    """Even one that failed, which is when a doctor is wanted."""
+    if _failed_connect:
+        return _failed_connect[0][0]
+    return in_use.cluster.name if in_use.cluster else None
+
+
+def switch_cluster(target: str, context: str | None = None) -> str:
+    if context:
+        target = f"{target} --context {shlex.quote(context)}"
     try:
         cluster = connect(target)
     except TpunbError as error:
-        _failed_connect[:] = [error]
+        _failed_connect[:] = [(target, error)]
         raise
     _failed_connect.clear()
     lines = [f"Connected to {cluster.name}."]
+    if link := cluster.dashboard_url():
+        lines.append(f"Ray's dashboard, while this kernel runs: {link}")
     if cluster.name == "local":
         lines = ["Using the emulator, which starts with the first %tpu_slice."]
     if in_use.cluster is None or in_use.cluster.name != cluster.name:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from tpunb.hardware.shapes import Shape
 class Offer:
     shape: Shape
     chips_per_host: int
-    live: int = 0
+    live: int = 0  # up, or starting
     free: int = 0
     addable: int = 0
     holders: list[str] = field(default_factory=list)
@@ -27,6 +28,10 @@ def find_offers(slices: Iterable[ClusterSlice], growth: Iterable[Growth]) -> lis
         offer.live += 1
         offer.free += found.free
         offer.holders += [holder for holder in found.holders if holder not in offer.holders]
+    asked_for: Counter[Shape] = Counter()
     for room in growth:
         offers.setdefault(room.shape, Offer(room.shape, room.chips_per_host)).addable += room.slices
+        asked_for[room.shape] += room.asked_for
+    for shape, count in asked_for.items():
+        offers[shape].live = max(offers[shape].live, count)
     return sorted(offers.values(), key=lambda offer: (offer.shape.chip.name, offer.shape.chips))

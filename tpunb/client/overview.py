@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from tpunb.client.cluster import Cluster, Holding
 from tpunb.client.slice import Slice
 from tpunb.protocol.messages import Restored
@@ -26,6 +24,7 @@ def describe_slice(held: Slice) -> str:
     return (
         f"{held.size} is ready on {held.cluster_name}: {', '.join(sizes)}.\n"
         f"It is held as {held.name} until %tpu_release, or {idle} idle."
+        + (f"\nWarning: {held.caveat}" if held.caveat else "")
     )
 
 
@@ -44,16 +43,16 @@ def describe_restored(restored: Restored) -> str:
 
 
 def describe_cluster(cluster: Cluster, current: Slice | None = None) -> str:
-    slices, holdings = cluster.slices(), cluster.holdings()
-    title = "local (emulated)" if cluster.name == "local" else cluster.name
-    if not slices and not holdings:
+    cluster.shrink()
+    slices, holdings, is_local = cluster.slices(), cluster.holdings(), cluster.name == "local"
+    title = "local (emulated)" if is_local else cluster.name
+    offers = [offer for offer in cluster.offers() if offer.live or not is_local]
+    if not offers and not holdings:
         return f"{title}: no TPU slices are up."
-    total = Counter(found.shape for found in slices)
-    free = Counter(found.shape for found in slices if found.free)
     lines = [title]
-    lines += [
-        f"  {shape}: {free[shape]} of {plural(n, 'slice')} free" for shape, n in total.items()
-    ]
+    for offer in offers:
+        more = f"; can scale up by {offer.addable:,}" if offer.addable and not is_local else ""
+        lines.append(f"  {offer.shape}: {offer.free} of {plural(offer.live, 'slice')} free{more}")
     named = {f"held by {holding.job.holder}" for holding in holdings}
     lines += [f"    {s.name} is {s.state}" for s in slices if not s.free and s.state not in named]
     if holdings:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import keyword
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tpunb.client import job, registry
 from tpunb.client.cells import OnOutput, RunningCell
 from tpunb.client.connection import Call, Connection, SecretRefused
+from tpunb.client.growing import undo_growth, watch_growth
 from tpunb.client.options import Duration
 from tpunb.client.ownership import check_owner
 from tpunb.client.registry import SliceRecord
@@ -47,6 +49,9 @@ class Slice:
         self._target, self._record, self._driver_url = target, record, driver_url
         self._control = Connection(driver_url, wire.CONTROL, record, self._diagnose)
         self._bulk = Connection(driver_url, wire.BULK, record, self._diagnose)
+        self._control.on_ended = self._on_ended
+        self._is_releasing = False
+        self.caveat: str | None = None  # what its holder should be warned of
         self._overflow_path: str | None = None
         self._background: RunningCell | None = None
 
@@ -246,7 +251,8 @@ class Slice:
             is_waiting = name.startswith("Waiting")
             report(name, detail)
 
-        report, self._background = on_stage or print_long_waits(), None
+        report = watch_growth(self._target, self.shape, on_stage or print_long_waits())
+        self._background = None
         try:
             status = follow_stages(self._control.send(call), watch)
         except KeyboardInterrupt:
@@ -260,6 +266,7 @@ class Slice:
 
     def release(self) -> None:
         """Gives the slice back and waits until its chips are free. Twice is harmless."""
+        self._is_releasing = True
         if not self._control.ended:
             # The driver answers by ending, which raises. If it cannot be asked, Ray ends it.
             try:
@@ -273,6 +280,7 @@ class Slice:
         ):
             job.stop(api, self.job_id)
         registry.forget(self._record)
+        undo_growth(self._target)
         self.detach()
         self._control.ended = self._control.ended or job.ended_error(
             self._record, "it was released"
@@ -284,7 +292,19 @@ class Slice:
         self._bulk.close()
 
     def _follow(self, request: m.Reserve, on_stage: OnStage) -> None:
+        request = request.model_copy(update={"awaited": self._target.awaited_hosts(self.shape)})
+        on_stage = watch_growth(self._target, self.shape, on_stage)
         self.hosts = follow_stages(self._control.send(Call(request)), on_stage).hosts
+        self.caveat = self._target.caveat(self.shape)
+
+    def _on_ended(self, _reason: str) -> None:
+        def tidy() -> None:
+            with contextlib.suppress(TpunbError):
+                if (api := self._target.api()) and job.wait_for_end(api, self.job_id):
+                    undo_growth(self._target)
+
+        if not self._is_releasing and self._target.name != "local":
+            threading.Thread(target=tidy, name="tpunb-shrink", daemon=True).start()
 
     def _check_still_mine(self) -> None:
         api = self._target.api()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tpunb import settings
 from tpunb.client import registry
+from tpunb.errors import TpunbError
 from tpunb.units import plural
 
 
@@ -16,10 +17,18 @@ class KnownTarget:
     about: str
 
 
-def known_targets() -> list[KnownTarget]:
-    about = {"local": ["the emulator, on this machine's CPUs"]}
+def known_targets(context: str | None = None) -> tuple[list[KnownTarget], str | None]:
+    """Also what kept the RayClusters from being listed, if anything did."""
+    about, problem = {"local": ["the emulator, on this machine's CPUs"]}, None
+    if context or settings.kubeconfig() or settings.in_pod():
+        from tpunb.clusters.kuberay.discovery import find_clusters
+
+        try:
+            about.update({name: [said] for name, said in find_clusters(context).items()})
+        except TpunbError as error:
+            problem = str(error)
     if (default := settings.default_target()) != "local":
         about.setdefault(default, []).append("from TPUNB_CLUSTER")
     for target, count in Counter(record.target for record in registry.all_records()).items():
         about.setdefault(target, []).append(f"you reserved {plural(count, 'slice')} here")
-    return [KnownTarget(name, "; ".join(said)) for name, said in about.items()]
+    return [KnownTarget(name, "; ".join(said)) for name, said in about.items()], problem

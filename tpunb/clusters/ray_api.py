@@ -6,14 +6,18 @@ timeout and needs Ray imported, so these are plain HTTP.
 
 from __future__ import annotations
 
+import atexit
+import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
+import requests.adapters
 
-from tpunb.errors import ClusterError
+from tpunb.errors import ClusterError, TpunbError
 from tpunb.hardware.inventory import OTHER_WORK, Node, holder_of_group, uses_tpus
 
 OLDEST_RAY = (2, 55)
@@ -36,16 +40,22 @@ class Job:
 
 
 class RayApi:
-    def __init__(self, url: str, token: str | None, token_source: str = "") -> None:
+    def __init__(
+        self,
+        url: str,
+        token: str | None,
+        token_source: str = "",
+        why_unreachable: Callable[[], TpunbError | None] = lambda: None,
+    ) -> None:
         if token and not re.fullmatch(r"[!-~]+", token):
             raise ClusterError(
                 f"The Ray token from {token_source} holds spaces or characters outside ASCII.",
                 "Copy it again, as one line.",
             )
-        self.url = url
+        self.url, self._why_unreachable = url, why_unreachable
         self._token, self._token_source = token, token_source
 
-    def check_version(self) -> None:
+    def check_version(self) -> str:
         version = str(self._json("GET", "/api/version").get("ray_version", ""))
         numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
         if not numbers:
@@ -55,6 +65,7 @@ class RayApi:
                 f"{self.url} runs Ray {version}.",
                 f"tpunb needs Ray {'.'.join(map(str, OLDEST_RAY))} or newer on the cluster.",
             )
+        return version
 
     def upload(self, name: str, data: bytes) -> str:
         """Stores a package unless the cluster has it, and returns its URI."""
@@ -90,7 +101,7 @@ class RayApi:
         self._call("POST", f"/api/jobs/{job_id}/stop", missing_ok=True)
 
     def nodes(self) -> list[Node]:
-        holders = {
+        holders: dict[str, str | None] = {
             actor["node_id"]: OTHER_WORK
             for actor in self._list("actors", "=", "ALIVE")
             if uses_tpus(actor.get("required_resources") or {})
@@ -124,18 +135,16 @@ class RayApi:
     def _call(
         self, method: str, path: str, missing_ok: bool = False, **options: Any
     ) -> requests.Response | None:
-        with requests.Session() as session:
-            session.trust_env = urlsplit(self.url).hostname not in _LOOPBACK  # no proxy for those
-            try:
-                response = session.request(
-                    method, self.url + path, auth=self._sign, timeout=_TIMEOUT_S, **options
-                )
-            except requests.RequestException as error:
-                raise ClusterError(
-                    f"Cannot reach Ray at {self.url}: {_root_cause(error)}.",
-                    "Check that this is the dashboard's address (port 8265 by default), and that "
-                    "the cluster is up and reachable from here.",
-                ) from None
+        try:
+            response = _session(self.url).request(
+                method, self.url + path, auth=self._sign, timeout=_TIMEOUT_S, **options
+            )
+        except requests.RequestException as error:
+            raise self._why_unreachable() or ClusterError(
+                f"Cannot reach Ray at {self.url}: {_root_cause(error)}.",
+                "Check that this is the dashboard's address (port 8265 by default), and that "
+                "the cluster is up and reachable from here.",
+            ) from None
         if response.status_code in (401, 403):
             raise self._refused()
         if response.status_code == 404 and missing_ok:
@@ -164,6 +173,16 @@ class RayApi:
             f"{self.url} answers, but not as a Ray dashboard.",
             "Give the dashboard's address (port 8265 by default).",
         )
+
+
+@functools.cache
+def _session(url: str) -> requests.Session:
+    """Kept open, since through a tunnel each new connection costs a handshake with Kubernetes."""
+    session = requests.Session()
+    session.trust_env = urlsplit(url).hostname not in _LOOPBACK  # no proxy for those
+    session.mount(url, requests.adapters.HTTPAdapter(max_retries=1))  # a kept one may have died
+    atexit.register(session.close)
+    return session
 
 
 def _job(record: dict[str, Any]) -> Job:

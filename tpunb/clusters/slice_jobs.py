@@ -19,6 +19,7 @@ class SliceJob:
     shape: Shape
     slices: int
     started_at: float = 0.0
+    holds: bool = True  # False for a driver job, whose slices only have to exist
 
     @property
     def holder(self) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tpunb.clusters.ray_api import RayApi
 from tpunb.hardware.shapes import Shape
+from tpunb.protocol.messages import AwaitedHosts
 
 # Called with a stage's name and detail when it begins, and again and again while it lasts.
 OnStage = Callable[[str, str], None]
@@ -21,6 +22,7 @@ class Growth:
     shape: Shape
     chips_per_host: int
     slices: int
+    asked_for: int = 0  # those that are up or on their way
 
 
 class Target(abc.ABC):
@@ -44,5 +46,25 @@ class Target(abc.ABC):
     def driver_routes(self, node_address: str, port: int) -> list[tuple[str, int]]:
         """Where a driver that listens on the head's `port` may be reached from here."""
 
+    def dashboard_url(self) -> str | None:
+        """Where that is not simply the target's name."""
+        return None
+
     def growth(self) -> list[Growth]:
         return []
+
+    # The rest concerns a cluster whose hosts arrive after the job has been submitted.
+
+    def awaited_hosts(self, shape: Shape) -> AwaitedHosts | None:
+        return None
+
+    def hosts_on_their_way(self, shape: Shape) -> str | None:
+        """Their progress, in words. Call it now and then while waiting: it also asks for them."""
+        return None
+
+    def shrink(self) -> None:  # noqa: B027
+        """Takes back the hosts that were added for slices which have ended."""
+
+    def caveat(self, shape: Shape) -> str | None:
+        """What the holder of such a slice should be warned of."""
+        return None

@@ -20,16 +20,15 @@ from tpunb.protocol import messages as m
 
 class Kernels:
     def __init__(self, demand: Demand, on_stage: OnStage, on_activity: Callable[[], None]) -> None:
-        self._reservation = Reservation(demand)
+        self.reservation = Reservation(demand)
         self._on_stage, self._on_activity = on_stage, on_activity
         self._sampling: asyncio.Task[None] | None = None
         self._snapshot: Snapshot | None = None  # taken, and yet to be restored
-        self.hosts = Hosts(self._reservation, self._on_events)
+        self.hosts = Hosts(self.reservation, self._on_events)
         self.runner = CellRunner(self.hosts)
         self.recorder = Recorder([])
         self.turn = asyncio.Lock()  # cells and restarts take turns
         self.env: dict[str, str] = {}
-        self.wait_s = 0.0
         self.starts = 0
         self.is_restarting = False
 
@@ -44,10 +43,10 @@ class Kernels:
         return "running" if self.runner.cell else "ready"
 
     async def start(self) -> None:
-        if not await self._reservation.is_intact():
+        if not await self.reservation.is_intact():
             self.hosts.dismiss()
-            self._reservation.release()
-            await self._reservation.acquire(self.wait_s, self._on_stage, again=self.starts > 0)
+            self.reservation.release()
+            await self.reservation.acquire(self._on_stage, again=self.starts > 0)
         await self.hosts.start(self.env, self._on_stage)
         self.runner.reset()
         self.starts += 1
@@ -79,7 +78,7 @@ class Kernels:
         if self._sampling:
             self._sampling.cancel()
         await self.hosts.stop()  # before the groups go, so the next holder finds the chips free
-        self._reservation.release()
+        self.reservation.release()
         self.runner.overflow.remove()
 
     async def _end_running_cell(self, gently: bool) -> None:

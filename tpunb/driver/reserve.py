@@ -17,6 +17,7 @@ from tpunb.errors import ReservationError
 from tpunb.hardware import inventory
 from tpunb.hardware.inventory import SLICE_NAME_LABEL, WORKER_ID_LABEL, ClusterSlice
 from tpunb.hardware.shapes import Shape
+from tpunb.protocol.messages import AwaitedHosts
 from tpunb.units import format_duration
 
 OnStage = Callable[[str, str], None]
@@ -39,39 +40,48 @@ class Reservation:
         self._demand = demand
         self._groups: list[PlacementGroup] = []
         self._attempts = 0
+        self._pending: PlacementGroup | None = None
         self.slices: list[ClusterSlice] = []
+        self.wait_s = 0.0
+        self.awaited: AwaitedHosts | None = None
 
     @property
     def hosts_group(self) -> PlacementGroup:
         """One bundle for each host, by slice and then by worker id."""
         return self._groups[1]
 
-    async def acquire(self, wait_s: float, on_stage: OnStage, again: bool = False) -> None:
+    async def acquire(self, on_stage: OnStage, again: bool = False) -> None:
         """`again` is after a lost node, when the cluster may have no such slice for a while."""
         shape, count = self._demand.shape, self._demand.count
-        deadline = time.monotonic() + wait_s
+        deadline = time.monotonic() + self.wait_s
         on_stage("Reserving the hosts", "")
-        while True:
-            slices = inventory.find_slices(await asyncio.to_thread(live_nodes))
-            is_missing = again and sum(found.shape == shape for found in slices) < count
-            if chosen := not is_missing and inventory.choose_free(slices, shape, count):
-                if await self._take(chosen):
-                    self.slices = chosen
-                    return
-                # A lost race: another slice may be free, whatever `wait_s` allows.
-                if time.monotonic() < deadline + _PLACEMENT_S:
-                    await asyncio.sleep(random.uniform(0, _POLL_S))
-                    continue
-            obstacles = inventory.describe_obstacles(slices, shape) or (
-                "none is up" if is_missing else "Ray did not place it"
-            )
-            if time.monotonic() >= deadline:
-                raise ReservationError(
-                    f"No {shape} slice came free in {format_duration(wait_s)}: {obstacles}.",
-                    "Nothing is held. Wait longer with --wait, or ask for another shape.",
-                )
-            on_stage("Waiting for a free slice", obstacles)
-            await asyncio.sleep(_POLL_S)
+        try:
+            while True:
+                slices = inventory.find_slices(await asyncio.to_thread(live_nodes))
+                is_missing = sum(found.shape == shape for found in slices) < count
+                may_come = is_missing and (again or self.awaited is not None)
+                if chosen := not may_come and inventory.choose_free(slices, shape, count):
+                    self._withdraw_demand()
+                    if await self._take(chosen):
+                        self.slices = chosen
+                        return
+                    # A lost race: another slice may be free, whatever `wait_s` allows.
+                    if time.monotonic() < deadline + _PLACEMENT_S:
+                        await asyncio.sleep(random.uniform(0, _POLL_S))
+                        continue
+                otherwise = "its hosts are not up" if is_missing else "Ray did not place it"
+                obstacles = inventory.describe_obstacles(slices, shape) or otherwise
+                if time.monotonic() >= deadline:
+                    raise ReservationError(
+                        f"No {shape} slice came free in {format_duration(self.wait_s)}: "
+                        f"{obstacles}.",
+                        "Nothing is held. Wait longer with --wait, or ask for another shape.",
+                    )
+                on_stage("Waiting for a free slice", obstacles)
+                await self._show_demand()
+                await asyncio.sleep(_POLL_S)
+        finally:
+            self._withdraw_demand()
 
     async def is_intact(self) -> bool:
         alive = {node.node_id for node in await asyncio.to_thread(live_nodes)}
@@ -82,6 +92,26 @@ class Reservation:
         self.slices = []
         while self._groups:
             remove_placement_group(self._groups.pop())
+
+    async def _show_demand(self) -> None:
+        """Keeps whole slices pending, or the autoscaler would find their first hosts idle."""
+        is_placed = self._pending is not None and self._pending.wait(0.01)
+        if is_placed:
+            self._withdraw_demand()  # placed across slices, where it is in others' way
+        elif self._pending is None and self.awaited:
+            demand = self._demand
+            self._attempts += 1
+            role = f"{inventory.DEMAND_ROLE}-{self._attempts}"
+            bundles, selectors = demand_bundles(demand.shape, demand.count, self.awaited)
+            name = inventory.group_name(demand.job_id, role, demand.holder)
+            self._pending = placement_group(
+                bundles, "SPREAD", name, bundle_label_selector=selectors
+            )
+
+    def _withdraw_demand(self) -> None:
+        if self._pending:
+            remove_placement_group(self._pending)
+            self._pending = None
 
     async def _take(self, chosen: list[ClusterSlice]) -> bool:
         # The heads come first, in one group. Ray's own callers take a head before its hosts, so
@@ -110,6 +140,13 @@ class Reservation:
             if time.monotonic() > deadline or any(n.holder for n in nodes if n.node_id in wanted):
                 return False
         return True
+
+
+def demand_bundles(
+    shape: Shape, count: int, awaited: AwaitedHosts
+) -> tuple[list[dict[str, float]], list[dict[str, str]]]:
+    hosts = count * shape.chips // awaited.chips_per_host
+    return [{"TPU": float(awaited.chips_per_host)}] * hosts, [awaited.selector] * hosts
 
 
 def _heads_group(chosen: list[ClusterSlice], name: str) -> PlacementGroup:

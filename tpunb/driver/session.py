@@ -132,7 +132,11 @@ class Session:
         if request.idle_s is not None:
             self._lease.idle_limit_s = request.idle_s
         if self._starting is None:
-            self._lease.asked, kernels.wait_s = True, request.wait_s
+            self._lease.asked = True
+            kernels.reservation.wait_s, kernels.reservation.awaited = (
+                request.wait_s,
+                request.awaited,
+            )
             self._starting = asyncio.create_task(kernels.start())
             changed = {}
         await asyncio.shield(self._starting)

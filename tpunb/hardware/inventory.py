@@ -17,6 +17,7 @@ TOPOLOGY_LABEL = "ray.io/tpu-topology"
 POD_TYPE_LABEL = "ray.io/tpu-pod-type"
 
 OTHER_WORK = "other Ray work"
+DEMAND_ROLE = "demand"  # a group that only shows the autoscaler a need, and lets go once placed
 _GROUP_PREFIX = "tpunb|"
 
 
@@ -75,9 +76,10 @@ def group_name(job_id: str, role: str, holder: str) -> str:
     return f"{_GROUP_PREFIX}{job_id}|{role}|{holder}"
 
 
-def holder_of_group(name: str) -> str:
+def holder_of_group(name: str) -> str | None:
     if name.startswith(_GROUP_PREFIX):
-        return name.split("|", 3)[-1]
+        *_, role, holder = name.split("|", 3)
+        return None if role.startswith(DEMAND_ROLE) else holder
     return f"the placement group {name}" if name else OTHER_WORK
 
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 def register(shell: InteractiveShell) -> None:
     from tpunb.magics.cells import CellMagics
+    from tpunb.magics.clusters import ClusterMagics
     from tpunb.magics.slices import SliceMagics
 
-    shell.register_magics(SliceMagics, CellMagics)
+    shell.register_magics(SliceMagics, CellMagics, ClusterMagics)

@@ -12,7 +12,10 @@ from IPython.display import display
 from tpunb.client.current import current, in_use
 from tpunb.magics.arguments import LineParser
 
-_CONNECT = LineParser("%tpu_connect", "local | http://HEAD:8265")
+_CONNECT = LineParser(
+    "%tpu_connect", "local | http://HEAD:8265 | [NAMESPACE/]RAYCLUSTER [--context CONTEXT]"
+)
+_CONNECT.add_argument("--context")
 _CONNECT.add_argument("target", nargs="?")
 
 _SLICE = LineParser(
@@ -45,18 +48,20 @@ class SliceMagics(Magics):
 
     @line_magic
     def tpu_connect(self, line: str) -> None:
-        """%tpu_connect local | http://HEAD:8265
+        """%tpu_connect local | http://HEAD:8265 | [NAMESPACE/]RAYCLUSTER [--context CONTEXT]
 
-        Choose the cluster: the emulator, or a Ray dashboard's address. Bare: choose from a list.
+        Choose the cluster: the emulator, a Ray dashboard's address or a RayCluster.
+        Bare: choose from a list.
         """
         from tpunb.client.notebook import switch_cluster
 
-        if target := _CONNECT.parse(line).target:
-            print(switch_cluster(target))
+        options = _CONNECT.parse(line)
+        if options.target:
+            print(switch_cluster(options.target, options.context))
         else:
             from tpunb.widgets.connector import Connector
 
-            display(Connector())
+            display(Connector(options.context))
 
     @line_magic
     def tpu_slice(self, line: str) -> None:

@@ -20,6 +20,13 @@ class Message(BaseModel):
 # Requests. Each gets one reply; those that change the slice run once however often they arrive.
 
 
+class AwaitedHosts(Message):
+    """Hosts that the cluster can add, so that their absence is no reason to fail."""
+
+    chips_per_host: int
+    selector: dict[str, str]
+
+
 class Reserve(Message):
     """Asked of a slice that is held already, this only applies `idle_s` and `env`."""
 
@@ -27,6 +34,7 @@ class Reserve(Message):
     wait_s: Seconds
     idle_s: Seconds | None = None
     env: dict[str, str] = Field(default={}, repr=False)
+    awaited: AwaitedHosts | None = None
 
 
 class Run(Message):

@@ -19,6 +19,7 @@ def card_data(held: Slice) -> dict[str, Any]:
         "chips": held.shape.chips * held.slices,
         "hosts": len(held.hosts),
         "emulated": held.emulated,
+        "caveat": held.caveat,
     }
     try:
         status = held.read_metrics(most_frames=0).status

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from tpunb import settings
 from tpunb.client import notebook
 from tpunb.client.current import in_use
 from tpunb.client.targets import known_targets
@@ -16,25 +17,37 @@ from tpunb.widgets.live import LiveWidget
 class Connector(LiveWidget):
     _esm = assets.module("connector-widget.js")
 
-    def __init__(self) -> None:
-        targets = known_targets()
-        rows = [dataclasses.asdict(target) for target in targets]
-        super().__init__(data={"targets": rows, "current": _current()})
-        self.text = "\n".join(f"%tpu_connect {t.name}    # {t.about}" for t in targets)
+    def __init__(self, context: str | None) -> None:
+        super().__init__(data={**_listing(context), "current": _current()})
+        lines = [f"%tpu_connect {row['name']}    # {row['about']}" for row in self.data["targets"]]
+        self.text = "\n".join([*lines, self.data["problem"] or ""]).strip()
 
     def poll(self) -> bool:
         return False
 
     def act(self, action: str, details: dict[str, Any]) -> None:
+        if action == "list":
+            self.data = {**self.data, **_listing(details["context"])}
         if action != "connect":
             return
-        settled = {"targets": self.data["targets"]}
+        settled = {name: self.data[name] for name in ("targets", "problem", "context", "contexts")}
         self.data = {**settled, "working": details["target"]}
         try:
             outcome = notebook.switch_cluster(details["target"])
             self.data = {**settled, "current": _current(), "outcome": outcome}
         except TpunbError as error:
             self.data = {**settled, "error": str(error)}
+
+
+def _listing(context: str | None) -> dict[str, Any]:
+    targets, problem = known_targets(context)
+    contexts = []
+    if settings.kubeconfig():
+        from tpunb.clusters.kuberay.login import context_names
+
+        contexts = context_names()
+    rows = [dataclasses.asdict(target) for target in targets]
+    return {"targets": rows, "problem": problem, "context": context, "contexts": contexts}
 
 
 def _current() -> str | None:

@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import jax
 import numpy as np
+from jax._src.array import ArrayImpl
 
-ARRAY_TYPE = type(jax.device_put(0))
 _LARGE_BYTES = 1 << 20
 
 
@@ -29,7 +29,7 @@ def is_storable(value: object) -> bool:
         return (
             value.nbytes >= _LARGE_BYTES and value.flags.c_contiguous and not value.dtype.hasobject
         )
-    return type(value) is ARRAY_TYPE
+    return type(value) is ArrayImpl
 
 
 def unreadable(array: Any, deadline: float) -> str | None:
@@ -86,7 +86,7 @@ def read(file: IO[bytes], stored: StoredArray) -> Any:
     if stored.weak_type or not stored.committed:
         # Both change what later programs compute, and no public function sets them.
         aval = array.aval.update(weak_type=stored.weak_type)
-        array = ARRAY_TYPE(aval, sharding, shards, committed=stored.committed)
+        array = ArrayImpl(aval, sharding, shards, committed=stored.committed)
     return array
 
 

@@ -49,6 +49,7 @@ export function createCard({ act, more = () => [] }) {
     return [
       el("header", {}, el("strong", {}, card.shape), card.emulated && el("span", { class: "tpunb-tag" }, "emulated"), state, el("small", {}, card.name)),
       el("dl", {}, facts.filter(Boolean).map(([term, value]) => el("div", {}, el("dt", {}, term), el("dd", {}, value)))),
+      card.caveat && el("p", { class: "tpunb-finding" }, card.caveat),
       card.problem && el("p", {}, card.problem),
     ];
   }

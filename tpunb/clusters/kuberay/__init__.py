@@ -1,0 +1,1 @@
+"""A RayCluster on Kubernetes: reaching it, scaling its TPU groups, and making one."""

@@ -1,0 +1,202 @@
+"""A RayCluster, as a place to reserve slices."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import shlex
+import time
+from collections.abc import Iterator
+
+from tpunb import settings
+from tpunb.clusters.kuberay import dashboard, raycluster, scale_plan
+from tpunb.clusters.kuberay.kube_api import RAYCLUSTERS, Forbidden, KubeApi, NotFound
+from tpunb.clusters.kuberay.login import Login
+from tpunb.clusters.kuberay.raycluster import Group, Object, tpu_groups
+from tpunb.clusters.kuberay.scaling import Scaler
+from tpunb.clusters.kuberay.tunnel import Tunnel
+from tpunb.clusters.ray_api import RayApi
+from tpunb.clusters.target import Growth, OnStage, Target
+from tpunb.errors import ClusterError, ReservationError
+from tpunb.hardware.inventory import POD_TYPE_LABEL, TOPOLOGY_LABEL
+from tpunb.hardware.shapes import Shape
+from tpunb.protocol.messages import AwaitedHosts
+from tpunb.units import plural
+
+_FRESH_S = 10
+
+
+def target_name(namespace: str, name: str, context: str | None) -> str:
+    """As it is typed after %tpu_connect, and the same whichever context is current later."""
+    return shlex.join([f"{namespace}/{name}", *(["--context", context] if context else [])])
+
+
+def find_target(namespace: str | None, name: str, context: str | None) -> KubeRayTarget:
+    login = Login(context)
+    key = (namespace or login.namespace, name, login.context, settings.kubeconfig())
+    known = _targets().setdefault(key, KubeRayTarget(KubeApi(login), key[0], name))
+    known.kube.login = login
+    return known
+
+
+@functools.cache
+def _targets() -> dict[object, KubeRayTarget]:
+    """One for each cluster, so that a process has one tunnel to it."""
+    return {}
+
+
+class KubeRayTarget(Target):
+    def __init__(self, kube: KubeApi, namespace: str, name: str) -> None:
+        self.name = target_name(namespace, name, kube.login.context)
+        self.kube, self.namespace, self.cluster_name = kube, namespace, name
+        self.tunnel = Tunnel(kube, namespace, lambda afresh: self._head(afresh)["podName"])
+        self._scaler = Scaler(kube, namespace, name, self.api)
+        self._cluster: Object = {}
+        self._read_at = 0.0
+        self._secret_token: tuple[str, str] | None = None  # with the cluster's uid
+
+    def check(self) -> None:
+        self._secret_token = None
+        self._head(afresh=True)
+        self.api().check_version()
+
+    def api(self) -> RayApi:
+        host, port = self._route(raycluster.dashboard_port(self.read(afresh=False)))
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        return RayApi(url, *self._token(), why_unreachable=lambda: self.tunnel.failure)
+
+    def driver_routes(self, node_address: str, port: int) -> list[tuple[str, int]]:
+        return [self._route(port)]
+
+    def dashboard_url(self) -> str:
+        url, (token, _) = self.api().url, self._token()
+        return dashboard.login_link(url, token) if token and not self.kube.login.is_inside else url
+
+    def growth(self) -> list[Growth]:
+        groups = [group for group in tpu_groups(self.read()) if not group.fault]
+        return [Growth(g.shape, g.chips_per_host, g.most - g.replicas, g.replicas) for g in groups]
+
+    @contextlib.contextmanager
+    def provide(self, job_id: str, shape: Shape, count: int, on_stage: OnStage) -> Iterator[RayApi]:
+        on_stage("Checking the worker groups", "")
+        if sum(group.most for group in self._groups_of(shape, afresh=True)) < count:
+            raise self._not_offered(shape, count)
+        self._scaler.grow(shape, unsubmitted=count)
+        yield self.api()
+
+    def awaited_hosts(self, shape: Shape) -> AwaitedHosts | None:
+        for group in self._groups_of(shape)[:1]:
+            # Ray's autoscaler knows only the labels that the group declares.
+            declared = {n: v for n, v in group.labels.items() if n == TOPOLOGY_LABEL}
+            selector = {POD_TYPE_LABEL: shape.ray_pod_type, **declared}
+            return AwaitedHosts(chips_per_host=group.chips_per_host, selector=selector)
+        return None
+
+    def hosts_on_their_way(self, shape: Shape) -> str | None:
+        with contextlib.suppress(Forbidden):  # it can still wait for a held slice
+            self._scaler.grow(shape)
+        return self._scaler.describe_progress(shape)
+
+    def shrink(self) -> None:
+        self._scaler.shrink()
+
+    def caveat(self, shape: Shape) -> str | None:
+        cluster = self.read()
+        added = scale_plan.added_slices(cluster, self._groups_of(shape))
+        if cluster["spec"].get("enableInTreeAutoscaling") or not any(added.values()):
+            return None
+        return (
+            "tpunb scaled a worker group up, and this cluster has no autoscaler. If the slice "
+            "expires with no notebook attached, its hosts stay, and are billed, until someone "
+            "next releases a slice here or runs %tpu_status."
+        )
+
+    def read(self, afresh: bool = True) -> Object:
+        if afresh or time.monotonic() > self._read_at + _FRESH_S or not self._cluster:
+            try:
+                self._cluster = self.kube.get(RAYCLUSTERS, self.namespace, self.cluster_name)
+            except NotFound:
+                raise self._missing() from None
+            self._read_at = time.monotonic()
+        return self._cluster
+
+    def _route(self, port: int) -> tuple[str, int]:
+        if self.kube.login.is_inside:
+            return self._head(afresh=False)["podIP"], port
+        return "127.0.0.1", self.tunnel.local_port(port)
+
+    def _head(self, afresh: bool) -> Object:
+        cluster = self.read(afresh)
+        name, state = self.cluster_name, raycluster.state_of(cluster)
+        kubectl = functools.partial(self.kube.kubectl, self.namespace)
+        if state == "ready":
+            return dict(cluster["status"]["head"])
+        resume = kubectl(
+            "patch", "raycluster", name, "--type=merge", "-p", '{"spec":{"suspend":false}}'
+        )
+        head = kubectl("describe", "pods", "-l", f"ray.io/cluster={name},ray.io/node-type=head")
+        why = raycluster.condition(cluster, "HeadPodReady")
+        raise ClusterError(
+            *{
+                "suspended": (f"The RayCluster {name} is suspended.", f"Resume it with: {resume}"),
+                "queued": (
+                    f"The RayCluster {name} is waiting for Kueue to admit it.",
+                    f"See why with: {kubectl('describe', 'workloads')}",
+                ),
+                "head not ready": (
+                    f"The head of the RayCluster {name} is not ready.",
+                    why.get("message") or why.get("reason", ""),
+                    f"A new one takes a few minutes. See why with: {head}",
+                ),
+            }.get(
+                state,
+                (
+                    f"No KubeRay operator has looked at the RayCluster {name} yet.",
+                    "If it is not brand new, turn the operator on: gcloud container clusters "
+                    "update CLUSTER --location LOCATION --update-addons=RayOperator=ENABLED",
+                ),
+            )
+        )
+
+    def _token(self) -> tuple[str | None, str]:
+        cluster = self.read(afresh=False)
+        options = cluster["spec"].get("authOptions") or {}
+        if options.get("enableK8sTokenAuth"):
+            if not (bearer := self.kube.login.headers().get("authorization")):
+                raise ClusterError(
+                    "This RayCluster takes Kubernetes tokens, and your login is a certificate.",
+                    "Use a context that logs in with a token, such as one from gcloud.",
+                )
+            return bearer.split()[-1], "your Kubernetes login, which needs the verb ray:write"
+        if options.get("mode") != "token":
+            return settings.ray_token()  # a cluster can also be given one through its pods' env
+        name, uid = options.get("secretName") or self.cluster_name, cluster["metadata"]["uid"]
+        if not self._secret_token or self._secret_token[0] != uid:
+            data = self.kube.get("secrets", self.namespace, name).get("data", {})
+            self._secret_token = uid, base64.b64decode(data.get("auth_token", "")).decode().strip()
+        return self._secret_token[1], f"the Secret {name}"
+
+    def _groups_of(self, shape: Shape, afresh: bool = False) -> list[Group]:
+        return [g for g in tpu_groups(self.read(afresh)) if g.shape == shape and not g.fault]
+
+    def _not_offered(self, shape: Shape, count: int) -> ReservationError:
+        groups = tpu_groups(self.read(afresh=False))
+        offers = [f"{g.shape} (up to {plural(g.most, 'slice')})" for g in groups if not g.fault]
+        return ReservationError(
+            f"No worker group of {self.cluster_name} can give {plural(count, f'{shape} slice')}.",
+            *(f"The group {g.name} cannot work: {g.fault}." for g in groups if g.fault),
+            f"It has: {', '.join(offers)}." if offers else "",
+            "Raise maxReplicas, or add the group from: tpunb manifest "
+            f"{shape.topology}:{shape.chip.name}",
+        )
+
+    def _missing(self) -> ClusterError:
+        names = []
+        with contextlib.suppress(Forbidden):
+            names = [c["metadata"]["name"] for c in self.kube.find(RAYCLUSTERS, self.namespace)]
+        return ClusterError(
+            f"There is no RayCluster {self.cluster_name} in the namespace {self.namespace}.",
+            f"It has: {', '.join(names)}." if names else "",
+            "Bare %tpu_connect lists the clusters; %tpu_cluster create 4x4:v6e makes one.",
+        )

@@ -1,0 +1,95 @@
+"""The checks that concern a RayCluster and its pods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tpunb.clusters.kuberay import raycluster
+from tpunb.clusters.kuberay.kube_api import RAYCLUSTERS
+from tpunb.clusters.kuberay.manifest import LEAST_RBAC
+from tpunb.clusters.kuberay.raycluster import Group, Object
+from tpunb.clusters.kuberay.target import KubeRayTarget
+from tpunb.doctor.check import Check
+from tpunb.hardware.inventory import POD_TYPE_LABEL
+
+_WEBHOOK = (
+    "GKE's Ray add-on brings it: gcloud container clusters update CLUSTER --location LOCATION "
+    "--update-addons=RayOperator=ENABLED"
+)
+
+
+def check_kubernetes(target: KubeRayTarget) -> Iterator[Check]:
+    """Raises where it can go no further."""
+    kube, namespace = target.kube, target.namespace
+    needs = [(verb, resource) for resource, verbs in LEAST_RBAC.items() for verb in verbs]
+    missing = [need for need in needs if not kube.may(*need, namespace, _named(target, *need))]
+    yield Check("Credentials", "ok", f"accepted by {kube.login.context or 'this pod’s cluster'}")
+    if kube.login.is_inside:
+        missing = [need for need in missing if need[1] != "pods/portforward"]
+    for verb, resource in missing:
+        yield Check("RBAC", "failed", str(kube.forbidden(verb, resource, namespace)))
+    if not missing:
+        yield Check("RBAC", "ok", "you may connect, scale and read events")
+
+    cluster = target.read()
+    if cluster.get("status"):
+        yield Check("Operator", "ok", f"it reports the cluster as {raycluster.state_of(cluster)}")
+    groups = raycluster.tpu_groups(cluster)
+    if not groups:
+        yield Check(
+            "Worker groups", "failed", "None selects a TPU.\ntpunb manifest prints one that does."
+        )
+    for group in groups:
+        yield _check_group(cluster, group)
+    if ("list", "pods") not in missing:
+        pods = kube.find("pods", namespace, labelSelector=f"ray.io/cluster={target.cluster_name}")
+        names = {group.name for group in groups}
+        yield from _check_pods(
+            [p for r in raycluster.find_replicas(pods) if r.group in names for p in r.pods]
+        )
+
+
+def _named(target: KubeRayTarget, verb: str, resource: str) -> str:
+    return target.cluster_name if resource == RAYCLUSTERS and verb != "list" else ""
+
+
+def _check_group(cluster: Object, group: Group) -> Check:
+    subject, shape = f"Group {group.name}", group.shape
+    if group.fault:
+        remedy = f"Compare it with: tpunb manifest {shape.topology}:{shape.chip.name}"
+        return Check(subject, "failed", f"{group.fault}.\n{remedy}")
+    if not cluster["spec"].get("enableInTreeAutoscaling"):
+        text = "with no autoscaler, nothing shrinks it after a slice expires unattended."
+        return Check(subject, "note", f"{text}\nSet enableInTreeAutoscaling: true.")
+    if group.labels.get(POD_TYPE_LABEL) != shape.ray_pod_type:
+        text = "the autoscaler cannot match demand to it, and may take back a slice's early hosts."
+        return Check(
+            subject, "note", f"{text}\nAdd to its labels: {POD_TYPE_LABEL}: {shape.ray_pod_type}"
+        )
+    return Check(
+        subject, "ok", f"{shape}, numOfHosts {group.hosts}, {group.replicas} of {group.most:,} up"
+    )
+
+
+def _check_pods(pods: list[Object]) -> Iterator[Check]:
+    if not pods:
+        text = (
+            "not checked, nor the metric sources, since no TPU pod exists.\nAdd --slice SHAPE "
+            "to start some."
+        )
+        yield Check("TPU webhook", "note", text)
+        return
+    for subject, variable, verdict in (
+        ("TPU webhook", "TPU_WORKER_ID", "failed"),
+        ("Metric sources", "TPU_DEVICE_PLUGIN_ADDR", "note"),
+    ):
+        if bare := [
+            pod["metadata"]["name"] for pod in pods if variable not in raycluster.pod_env(pod)
+        ]:
+            text = (
+                f"the pod {bare[0]} has no {variable}, which KubeRay's TPU webhook "
+                f"sets.\n{_WEBHOOK}"
+            )
+            yield Check(subject, verdict, text)  # type: ignore[arg-type]
+        else:
+            yield Check(subject, "ok", f"every TPU pod has {variable}")
