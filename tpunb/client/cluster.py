@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import secrets
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from filelock import Timeout
@@ -82,6 +83,8 @@ class Cluster:
         wait: Duration = "30m",
         idle: Duration | None = None,
         env: Env = (),
+        pip: Iterable[str] | str = (),
+        sync: Iterable[str] | str = (),
         force: bool = False,
         on_stage: OnStage | None = None,
     ) -> Slice:
@@ -93,7 +96,7 @@ class Cluster:
         wanted = parse_shape(*map(str, shape))
         check_slice_count(slices)
         name = slice_name(name)
-        request = reserve_request(wait, idle, env)
+        request = reserve_request(wait, idle, env, pip)
         is_quiet, on_stage = on_stage is None, on_stage or print_long_waits()
         new: SliceRecord | None = None
         try:
@@ -114,6 +117,8 @@ class Cluster:
                     raise
                 check_owner(found, force, "take it over")
                 held = self._attach_and_reserve(self._take_over(found, on_stage), request, on_stage)
+            for path in [sync] if isinstance(sync, str | os.PathLike) else sync:
+                held.sync(path)
             if held.caveat and is_quiet:
                 print(f"tpunb: {held.caveat}", file=sys.stderr)
             return held

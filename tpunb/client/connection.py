@@ -97,7 +97,7 @@ class Connection:
         replay_from: int | None = None,
     ) -> None:
         """One that replays earlier events serves one cell, and closes at its end."""
-        self._url = url + wire.channel_path(record.job_id, channel)
+        self._base_url = url
         self._channel, self._record, self._diagnose = channel, record, diagnose
         self._calls: dict[str, Call] = {}
         self._outgoing: asyncio.Queue[Call] = asyncio.Queue()
@@ -107,6 +107,16 @@ class Connection:
         self._unacknowledged: m.Seen | None = None
         self.ended: TpunbError | None = None
         self.on_ended: Callable[[str], None] = lambda reason: None
+        self.on_comm: Callable[[m.Comm], None] = lambda event: None
+
+    def url_of(self, channel: str) -> str:
+        return self._base_url + wire.channel_path(self._record.job_id, channel)
+
+    def headers(self) -> dict[str, str]:
+        return {
+            "Authorization": f"Bearer {self._record.secret}",
+            wire.VERSION_HEADER: str(wire.VERSION),
+        }
 
     def send(self, call: Call) -> Call:
         io_loop().call_soon_threadsafe(self._enqueue, call)
@@ -175,8 +185,7 @@ class Connection:
 
     async def _connect(self, session: aiohttp.ClientSession) -> aiohttp.ClientWebSocketResponse:
         headers = {
-            "Authorization": f"Bearer {self._record.secret}",
-            wire.VERSION_HEADER: str(wire.VERSION),
+            **self.headers(),
             **({} if self._next_seq is None else {wire.NEXT_SEQ_HEADER: str(self._next_seq)}),
         }
         deadline = time.monotonic() + _RECONNECT_S
@@ -185,7 +194,7 @@ class Connection:
             try:
                 heartbeat = _HEARTBEAT_S if self._channel == wire.CONTROL else None
                 connecting = session.ws_connect(
-                    self._url, headers=headers, heartbeat=heartbeat, max_msg_size=0
+                    self.url_of(self._channel), headers=headers, heartbeat=heartbeat, max_msg_size=0
                 )
                 ws = await asyncio.wait_for(connecting, 10)
                 if warned:
@@ -235,6 +244,8 @@ class Connection:
                 pass
             case m.Notice(text=text):
                 print(f"tpunb: The slice {self._record.name} {text}", file=sys.stderr, flush=True)
+            case m.Comm():
+                self.on_comm(event.body)
             case m.Stage():
                 for call in self._calls.values():
                     call.deliver(event.body)

@@ -9,6 +9,7 @@ from tpunb.errors import ReservationError
 
 if TYPE_CHECKING:
     from tpunb.client.cluster import Cluster
+    from tpunb.client.remote import Remote
     from tpunb.client.slice import Slice
 
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 class _InUse:
     cluster: Cluster | None = None
     slice: Slice | None = None
+    driver: Remote | None = None
 
 
 in_use = _InUse()
@@ -28,3 +30,14 @@ def current() -> Slice:
             "This notebook holds no slice.", "Reserve one, or reattach, with: %tpu_slice 4x4 v6e"
         )
     return in_use.slice
+
+
+def current_remote(driver: bool = False) -> Remote:
+    """The slice, unless the driver is asked for or is all there is."""
+    if driver and in_use.driver is None:
+        raise ReservationError("This notebook has no driver.", "A %%tpu_driver cell starts one.")
+    return in_use.driver if in_use.driver and (driver or in_use.slice is None) else current()
+
+
+def remotes_in_use() -> list[Remote]:
+    return [remote for remote in (in_use.slice, in_use.driver) if remote and not remote.has_ended]

@@ -29,6 +29,7 @@ _CLUSTER_SIDE = (
     "__init__.py",
     "errors.py",
     "hostsets.py",
+    "memory.py",
     "sweeper.py",
     "units.py",
     "driver/**/*.py",

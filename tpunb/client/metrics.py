@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tpunb.errors import TpunbError
+from tpunb.hardware.layout import chip_number
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import messages as m
 from tpunb.protocol.metrics import METRICS, Metric
@@ -33,16 +34,10 @@ class ChipInfo:
 
 def chips_of(shape: Shape, hosts: Sequence[m.HostInfo]) -> list[ChipInfo]:
     """In the order of a frame's values."""
-    size_x, size_y = shape.axes[:2]
     return [
-        ChipInfo(
-            host.slice_index * shape.chips + x + size_x * (y + size_y * z),
-            host.index,
-            host.slice_index,
-            (x, y, z),
-        )
+        ChipInfo(chip_number(shape, host.slice_index, coords), host.index, host.slice_index, coords)
         for host in hosts
-        for x, y, z in host.chip_coords
+        for coords in host.chip_coords
     ]
 
 

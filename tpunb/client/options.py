@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 
+from tpunb.client.requirements import install_request
 from tpunb.errors import TpunbError
 from tpunb.protocol import messages as m
 from tpunb.units import parse_duration
@@ -21,11 +23,21 @@ _SET_BY_TPUNB = re.compile(
 )
 
 
-def reserve_request(wait: Duration, idle: Duration | None, env: Env) -> m.Reserve:
+def reserve_request(
+    wait: Duration, idle: Duration | None, env: Env, pip: Iterable[str] | str = ()
+) -> m.Reserve:
     idle_s = None if idle is None else parse_duration(idle, "--idle")
     if idle_s is not None and idle_s < 1:
         raise TpunbError("--idle must be at least 1 s.", "Every slice has an idle limit.")
-    return m.Reserve(wait_s=parse_duration(wait, "--wait"), idle_s=idle_s, env=read_env(env))
+    words = [
+        word for item in ([pip] if isinstance(pip, str) else pip) for word in shlex.split(item)
+    ]
+    return m.Reserve(
+        install=install_request(words) if words else None,
+        wait_s=parse_duration(wait, "--wait"),
+        idle_s=idle_s,
+        env=read_env(env),
+    )
 
 
 def check_slice_count(slices: int) -> None:

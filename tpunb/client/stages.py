@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tpunb.client.connection import Call
 from tpunb.clusters.target import OnStage
@@ -55,13 +56,11 @@ def print_long_waits() -> OnStage:
     return StageLog(on_change)
 
 
-def follow_stages(call: Call, on_stage: OnStage) -> m.Status:
+def follow_stages(call: Call, on_stage: OnStage) -> Any:
     stage = None
     for event in call.events():
         if isinstance(event, m.Stage):
             stage = event
         if stage:
             on_stage(stage.name, stage.detail)
-    status = call.reply()
-    assert isinstance(status, m.Status)
-    return status
+    return call.reply()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tpunb.driver.reserve import OnStage, Reservation
 from tpunb.errors import HostLostError, ReservationError, TpunbError
 from tpunb.hardware.inventory import ClusterSlice, Node
-from tpunb.hardware.layout import chip_layout
+from tpunb.hardware.layout import chip_layout, chip_number
 from tpunb.host.actor import HostActor, HostFacts
 from tpunb.host.output import Batch
 from tpunb.host.startup import DeviceReport, KernelPlan
@@ -79,9 +79,14 @@ class Hosts:
         self._hash_seed = secrets.randbelow(2**32 - 1) + 1
         self.by_index: list[Host] = []
 
+    async def seat(self, on_stage: OnStage) -> bool:
+        """Starts the actors unless they are there. Returns whether they are new."""
+        if self._seats:
+            return False
+        await self._start_actors(on_stage)
+        return True
+
     async def start(self, env: Mapping[str, str], on_stage: OnStage) -> None:
-        if not self._seats:
-            await self._start_actors(on_stage)
         stage = f"Starting JAX on {plural(len(self._seats), 'host')}"
         first = self._seats[0]
         port = await self._on_seat(first, first.actor.free_port.remote(first.node.address))
@@ -94,6 +99,7 @@ class Hosts:
         self.by_index = _order_by_process_index(self._seats, reports)
         for host in self.by_index:
             self._start_reader(self._pump(host))
+        self.tell(range(len(self.by_index)), "name_chips", _chips_by_device(first, self.by_index))
 
     async def stop(self) -> None:
         """Ends every kernel and what its cells started. Forgets the actors if one is gone."""
@@ -126,10 +132,29 @@ class Hosts:
         wait_s: float | None = None,
     ) -> list[Any]:
         """Each host's answer, or the TpunbError that it gave."""
-        shared = [ray.put(item) if isinstance(item, bytes) else item for item in arguments]
         hosts = self.by_index if only is None else [self.by_index[index] for index in only]
-        calls = [_answer(host.actor.ask.remote(verb, *shared), wait_s) for host in hosts]
+        calls = [_answer(host.actor.ask.remote(verb, *arguments), wait_s) for host in hosts]
         return list(await asyncio.gather(*calls))
+
+    async def ask_each(self, verb: str, arguments_for: Callable[[int], Sequence[Any]]) -> list[Any]:
+        calls = [h.actor.ask.remote(verb, *arguments_for(h.info.index)) for h in self.by_index]
+        return list(await asyncio.gather(*(_answer(call, None) for call in calls)))
+
+    async def call_actors(self, method: str, *arguments: Any, most: int | None = None) -> list[Any]:
+        """Works before there are kernels, and so before the hosts have their numbers."""
+        actors = (
+            [host.actor for host in self.by_index]
+            if self._has_numbers
+            else [s.actor for s in self._seats]
+        )
+        calls = [getattr(actor, method).remote(*arguments) for actor in actors[:most]]
+        return list(await asyncio.gather(*(_answer(call, None) for call in calls)))
+
+    @property
+    def _has_numbers(self) -> bool:
+        return {id(host.actor) for host in self.by_index} == {
+            id(seat.actor) for seat in self._seats
+        }
 
     async def stacks(self, indices: Iterable[int]) -> dict[int, str]:
         calls = {index: _answer(self.by_index[index].actor.stack.remote(), 5) for index in indices}
@@ -264,10 +289,11 @@ async def _answer(call: Awaitable[Any], wait_s: float | None) -> Any:
         return TpunbError(f"It did not answer in {wait_s:g} s.")
 
 
-def raise_failures(answers: list[Any]) -> list[Any]:
-    failures = {host: str(a) for host, a in enumerate(answers) if isinstance(a, TpunbError)}
-    for message, hosts in group_hosts(failures).items():
-        raise TpunbError(f"On {name_hosts(hosts)}: {message}")
+def raise_failures(answers: list[Any], hosts: Sequence[int] | None = None) -> list[Any]:
+    numbered = zip(hosts or range(len(answers)), answers, strict=True)
+    failures = {host: str(answer) for host, answer in numbered if isinstance(answer, TpunbError)}
+    for message, failed in group_hosts(failures).items():
+        raise TpunbError(f"On {name_hosts(failed)}: {message}")
     return answers
 
 
@@ -311,6 +337,16 @@ def _describe(seat: _Seat, report: DeviceReport) -> HostInfo:
         address=seat.node.address,
         emulated=seat.emulated,
         jax_version=report.jax_version,
+        python_version=report.python_version,
         device_ids=report.local_device_ids,
         chip_coords=coords,
     )
+
+
+def _chips_by_device(seat: _Seat, hosts: list[Host]) -> dict[int, int]:
+    shape = seat.taken.shape
+    return {
+        device: chip_number(shape, info.slice_index, info.chip_coords[n // shape.chip.devices])
+        for info in (host.info for host in hosts)
+        for n, device in enumerate(info.device_ids)
+    }

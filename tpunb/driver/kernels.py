@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import time
 from collections.abc import Callable
 
 from tpunb.driver.hosts import HostEvent, Hosts
+from tpunb.driver.packages import Packages
 from tpunb.driver.recorder import Recorder
 from tpunb.driver.reserve import Demand, OnStage, Reservation
 from tpunb.driver.runner import CellRunner
@@ -19,18 +21,27 @@ from tpunb.protocol import messages as m
 
 
 class Kernels:
-    def __init__(self, demand: Demand, on_stage: OnStage, on_activity: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        demand: Demand,
+        on_stage: OnStage,
+        on_activity: Callable[[], None],
+        on_comm: Callable[[m.Comm], None],
+    ) -> None:
         self.reservation = Reservation(demand)
         self._on_stage, self._on_activity = on_stage, on_activity
+        self._on_comm = on_comm
         self._sampling: asyncio.Task[None] | None = None
         self._snapshot: Snapshot | None = None  # taken, and yet to be restored
         self.hosts = Hosts(self.reservation, self._on_events)
         self.runner = CellRunner(self.hosts)
         self.recorder = Recorder([])
+        self.packages = Packages(self.hosts, on_stage)
+        self.comm_keys: dict[str, str] = {}  # by host 0's id: what every host calls that widget
         self.turn = asyncio.Lock()  # cells and restarts take turns
         self.env: dict[str, str] = {}
         self.starts = 0
-        self.is_restarting = False
+        self.is_restarting = self.is_installing = False
 
     @property
     def state(self) -> m.State:
@@ -42,13 +53,18 @@ class Kernels:
             return "out of step"
         return "running" if self.runner.cell else "ready"
 
-    async def start(self) -> None:
+    async def start(self, install: m.Install | None = None) -> None:
         if not await self.reservation.is_intact():
             self.hosts.dismiss()
             self.reservation.release()
             await self.reservation.acquire(self._on_stage, again=self.starts > 0)
+        if await self.hosts.seat(self._on_stage):
+            await self.packages.repeat(self.env)
+        if install:
+            await self.packages.install(install, self.env)
         await self.hosts.start(self.env, self._on_stage)
         self.runner.reset()
+        self.comm_keys.clear()
         self.starts += 1
         if self._sampling is None:
             self.recorder = Recorder([host.info for host in self.hosts.by_index])
@@ -73,6 +89,19 @@ class Kernels:
                 return restored
             finally:
                 self.is_restarting = False
+
+    async def install(self, request: m.Install) -> m.Installed:
+        if self.turn.locked():
+            self._on_stage("Waiting for the running cell", "")
+        async with self.turn:
+            self.is_installing = True
+            try:
+                pins, modules = await self.packages.install(request, self.env)
+            finally:
+                self.is_installing = False
+            answers = await self.hosts.ask_all("use_packages", modules)
+        stale = {name for answer in answers if isinstance(answer, list) for name in answer}
+        return m.Installed(pins=pins, stale=sorted(stale))
 
     async def close(self) -> None:
         if self._sampling:
@@ -113,4 +142,10 @@ class Kernels:
             self._on_activity()
             if event[0] == "launched":
                 self.recorder.note_launches(host, dict(event[2]))
-            self.runner.receive(host, event)
+            if event[0] != "comm":
+                self.runner.receive(host, event)
+                continue
+            _, kind, key, content, buffers = event
+            if key:
+                self.comm_keys[json.loads(content)["comm_id"]] = key
+            self._on_comm(m.Comm(kind=kind, content=content, buffers=buffers))

@@ -56,6 +56,10 @@ class Merger:
     def finish(self, host: int) -> None:
         self._running.discard(host)
 
+    def is_level(self) -> bool:
+        """Whether every host is past all that has gone out, and none is ahead."""
+        return not self._owed and not self._holders
+
     def is_waiting(self, host: int) -> bool:
         return bool(self._queues[host])
 

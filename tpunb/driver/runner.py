@@ -40,7 +40,8 @@ class CellRunner:
         self.ledgers = Ledgers(self._hosts)
         self.last_code = ""
         self.names: dict[int, list[str]] = {}  # each host's variables, in case it is lost
-        self._ledgers_changed = False
+        self.raised_on: list[int] = []
+        self._ledgers_changed = self._is_step_in_doubt = False
         self._unfinished: set[int] = set()  # still in a cell that was given up on
         self._display_ids = DisplayIds()
         # What threads and child processes write between cells shows with the next one.
@@ -64,6 +65,10 @@ class CellRunner:
 
     async def run(self, request: Run, publish: Callable[[Output | Finished], None]) -> Finished:
         self.check_usable()
+        if self._is_step_in_doubt:
+            self._is_step_in_doubt, self._ledgers_changed = False, True
+            await self.ledgers.refresh()
+            await self._check_step(Finished(hosts=[]))
         count = len(self._hosts.by_index)
         indices = parse_hosts("all" if request.hosts is None else request.hosts, count)
         number = next(self._numbers)
@@ -75,6 +80,8 @@ class CellRunner:
         try:
             finished = await cell.run()
             self._unfinished = set(cell.running)
+            errors = without_interrupts(finished.errors) or finished.errors
+            self.raised_on = sorted(host for error in errors for host in error.hosts)
             self.check_alive()
             await self._check_step(finished)
             return finished
@@ -98,6 +105,10 @@ class CellRunner:
         if summary := event[1] if kind == "launched" else kind == "done" and event[3].get("ledger"):
             self.ledgers.note(host, summary)
             self._ledgers_changed = True
+
+    def doubt_step(self) -> None:
+        """Something outside a cell may launch a program, so look before the next one runs."""
+        self._is_step_in_doubt = True
 
     def watch_step(self) -> None:
         """Ends a cell whose hosts wait for a launch that will never come. Call it now and then."""

@@ -11,15 +11,17 @@ from aiohttp import WSCloseCode, WSMsgType, web
 
 from tpunb.driver.journal import Journal
 from tpunb.driver.key import Key
-from tpunb.errors import ClusterError
+from tpunb.driver.relay import Relay
+from tpunb.errors import ClusterError, TpunbError
 from tpunb.protocol import wire
-from tpunb.protocol.messages import Event, Failure, Hello, Reply, Request
+from tpunb.protocol.messages import Event, Failure, Hello, Order, Reply, Request
 
 _HEARTBEAT_S = 30
 
 
 class Handler(Protocol):
     journal: Journal
+    relay: Relay
 
     async def handle(self, request: Request) -> Reply | None:
         """The reply, or None where it goes through the journal."""
@@ -32,10 +34,14 @@ class Server:
         self._admitted: set[asyncio.BaseTransport] = set()
         self._senders: set[asyncio.Task[None]] = set()
         self._answers: set[asyncio.Task[None]] = set()
-        app = web.Application()
+        app = web.Application(client_max_size=wire.MAX_REQUEST_BYTES[wire.BULK])
         channels = f"{{channel:{wire.CONTROL}|{wire.BULK}}}"
         app.router.add_get(wire.channel_path(job_id, channels), self._serve)
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        app.router.add_post(wire.channel_path(job_id, wire.UPLOAD), self._upload)
+        app.router.add_post(wire.channel_path(job_id, wire.DOWNLOAD), self._download)
+        self._runner = web.AppRunner(
+            app, access_log=None, shutdown_timeout=0.1, read_bufsize=1 << 20
+        )
 
     @property
     def clients(self) -> int:
@@ -93,6 +99,31 @@ class Server:
             sender.cancel()
             self._senders.discard(sender)
         return ws
+
+    async def _upload(self, request: web.Request) -> web.Response:
+        self._admit(request)
+        parcel = request.query.get("parcel", "")
+        try:
+            await self._handler.relay.upload(parcel, request.content.read)
+        except (TpunbError, OSError) as error:
+            self._handler.relay.drop(parcel)
+            failure = Failure.of(ClusterError(f"The transfer broke off: {error}"))
+            return web.Response(status=wire.TRANSFER_FAILED, body=wire.encode(failure))
+        return web.Response()
+
+    async def _download(self, request: web.Request) -> web.StreamResponse:
+        self._admit(request)
+        parcel, response = request.query.get("parcel", ""), web.StreamResponse()
+        response.force_close()
+        await response.prepare(request)
+        # The client knows how much is due, so an early end tells it of a failure.
+        with contextlib.suppress(TpunbError, OSError):
+            order = wire.decode(await request.read(), Order)
+            async with contextlib.aclosing(self._handler.relay.download(parcel, order)) as blocks:
+                async for block in blocks:
+                    await response.write(block)
+        self._handler.relay.drop(parcel)
+        return response
 
     def _admit(self, request: web.Request) -> None:
         version = {wire.VERSION_HEADER: str(wire.VERSION)}

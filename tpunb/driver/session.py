@@ -8,27 +8,32 @@ import time
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
 
-from tpunb.driver.hosts import raise_failures
+from tpunb.driver.errands import Errands
 from tpunb.driver.journal import Journal
 from tpunb.driver.kernels import Kernels
 from tpunb.driver.lease import Lease
 from tpunb.driver.reserve import Demand
 from tpunb.errors import ClusterError, TpunbError
-from tpunb.hostsets import group_hosts
 from tpunb.protocol import messages as m
 
 _REMEMBERED_REQUESTS = 1000
 _CHECK_S = 0.25
-_RUN_ONCE = (m.Reserve, m.Run, m.Restart)  # the rest are safe to repeat
+_RUN_ONCE = (m.Reserve, m.Run, m.Restart, m.Install)  # the rest are safe to repeat
 
 
 class Session:
     def __init__(self, demand: Demand) -> None:
         self.journal = Journal()
         self._lease = Lease(last_client=time.monotonic())
-        self._kernels = Kernels(demand, self._on_stage, self._note_activity)
+        self._kernels = Kernels(
+            demand,
+            self._on_stage,
+            self._note_activity,
+            lambda comm: self.journal.publish(None, comm),
+        )
+        self._errands = Errands(self._kernels, self._note_activity)
+        self.relay = self._errands.relay
         self._runner = self._kernels.runner
         self._starting: asyncio.Task[None] | None = None
         self._stage: m.Stage | None = None
@@ -112,17 +117,11 @@ class Session:
                 self._stage, self._latest_cell = None, None
                 restored = await self._kernels.restart(body.keep)
                 return self._status().model_copy(update={"restored": restored})
-            case m.GetStacks():
-                hosts = self._kernels.hosts
-                return m.Stacks(by_host=await hosts.stacks(range(len(hosts.by_index))))
-            case m.Push():
-                await self._ask_hosts("push", body.values)
-                return m.Done()
-            case m.Pull():
-                variants = group_hosts(dict(enumerate(await self._ask_hosts("pull", body.name))))
-                return m.Pulled(variants=[(hosts, data) for data, hosts in variants.items()])
-            case m.ReadOverflow():
-                return m.Chunk(data=self._runner.overflow.read(body.path, body.offset))
+            case m.Install():
+                self._stage = None
+                return await self._kernels.install(body)
+            case _:
+                return await self._errands.carry_out(body)
         return self._status()
 
     async def _reserve(self, request: m.Reserve) -> None:
@@ -137,11 +136,13 @@ class Session:
                 request.wait_s,
                 request.awaited,
             )
-            self._starting = asyncio.create_task(kernels.start())
+            self._starting = asyncio.create_task(kernels.start(request.install))
             changed = {}
         await asyncio.shield(self._starting)
         if changed:
             await kernels.hosts.ask_all("set_env", changed)
+        if request.install and not kernels.packages.has(request.install):
+            await kernels.install(request.install)
         self._note_activity()
         self._lease.held_since = self._lease.held_since or time.monotonic()
 
@@ -187,20 +188,13 @@ class Session:
             if not cell.is_running and seen.seq >= self._latest_cell_end:
                 self._latest_cell = None
 
-    async def _ask_hosts(self, verb: str, *arguments: Any) -> list[Any]:
-        if self._kernels.is_restarting:
-            raise ClusterError("The slice is restarting.", "Try again when it is ready.")
-        self._runner.check_alive()
-        self._note_activity()
-        return raise_failures(await self._kernels.hosts.ask_all(verb, *arguments))
-
     def _keep_lease(self, clients: int) -> None:
         now, kernels = time.monotonic(), self._kernels
         if clients:
             self._lease.last_client = now
         # Where launches cannot be seen, a running cell counts as activity.
         blind = self._runner.cell and not all(h.sees_launches for h in kernels.hosts.by_index)
-        if blind or kernels.is_restarting:
+        if blind or kernels.is_restarting or kernels.is_installing:
             self._note_activity()
         if warning := self._lease.warning(now):
             self.journal.publish(None, m.Notice(text=warning))
@@ -225,5 +219,6 @@ class Session:
             idle_left_s=lease.idle_left_s(now),
             hosts=[host.info for host in self._kernels.hosts.by_index],
             starts=self._kernels.starts,
+            raised_on=self._runner.raised_on,
             latest_cell=cell and cell.model_copy(update={"next_seq": self.journal.next_seq}),
         )

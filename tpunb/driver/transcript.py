@@ -10,9 +10,11 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
+from tpunb.driver.common_text import CommonText
 from tpunb.driver.lines import LineBuffer
-from tpunb.driver.merge import Merged, Merger
+from tpunb.driver.merge import PATIENCE_S, Merged, Merger
 from tpunb.hostsets import name_hosts
+from tpunb.protocol import WIDGET_VIEW
 from tpunb.protocol.messages import Bar, Clear, Display, Note, OpenLine, Piece, Stream, Text
 
 _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
@@ -81,7 +83,10 @@ class Bars:
 class Transcript:
     def __init__(self, hosts: Iterable[int], display_ids: DisplayIds) -> None:
         hosts = sorted(hosts)
-        self._merger = Merger(hosts)
+        self._hosts, self._merger = hosts, Merger(hosts)
+        self._common: CommonText | None = CommonText(hosts)  # None while text goes line by line
+        self._ready: list[Piece] = []
+        self._finished: dict[int, float] = {}
         self._lines = {(host, stream): LineBuffer() for host in hosts for stream in _STREAMS}
         self._display_ids = display_ids
         self._id_prefix = uuid.uuid4().hex[:12]
@@ -91,6 +96,10 @@ class Transcript:
         self._late_hosts: set[int] = set()
 
     def add(self, host: int, event: list[Any], now: float) -> None:
+        if self._common is not None:
+            if event[0] == "text" and self._common.offer(host, event[1], event[2], now):
+                return
+            self._go_line_by_line()
         match event:
             case ["text", stream, text]:
                 for line in self._lines[host, stream].feed(text, now):
@@ -106,11 +115,17 @@ class Transcript:
                     self._merger.add(host, ("bar", slot), None, now)
 
     def finish(self, host: int, now: float) -> None:
-        self._close_lines(host, now)
+        self._finished[host] = now
+        if self._common is None:
+            self._close_lines(host, now)
         self._merger.finish(host)
 
     def drain(self, now: float) -> list[Piece]:
-        pieces: list[Piece] = []
+        if self._common is not None:
+            self._take_common_lines(self._common)
+            if self._common.is_stuck(self._finished, now - PATIENCE_S, now - _OPEN_LINE_DELAY_S):
+                self._go_line_by_line()
+        pieces, self._ready = self._ready, []
         merged = self._merger.drain(now)
         for (kind, hosts, late), run in itertools.groupby(merged, _kind_hosts_lateness):
             if kind in _STREAMS:
@@ -125,6 +140,9 @@ class Transcript:
         if open_line and (pieces or open_line != self._open_line):
             pieces.append(open_line)
         self._open_line = open_line
+        is_mid_line = any(lines.open_line for lines in self._lines.values())
+        if self._common is None and self._merger.is_level() and not is_mid_line:
+            self._common = CommonText(self._hosts)
         return pieces
 
     def closing_notes(self) -> list[Piece]:
@@ -133,10 +151,26 @@ class Transcript:
         who = name_hosts(self._late_hosts)
         return [Note(text=f"{who} repeated some of the labelled output above, later.")]
 
+    def _take_common_lines(self, common: CommonText) -> None:
+        if text := common.take_lines():
+            self._ready.append(Text(hosts=self._hosts, stream=common.stream, text=text))
+
+    def _go_line_by_line(self) -> None:
+        common, self._common = self._common, None
+        assert common is not None
+        self._take_common_lines(common)
+        for host, text, arrived in common.take_rest():
+            self.add(host, ["text", common.stream, text], arrived)
+        for host, ended in self._finished.items():
+            self._close_lines(host, ended)
+
     def _add_display(
         self, host: int, kind: str, bundle: str, own_id: str | None, now: float
     ) -> None:
-        digest = hashlib.sha256(without_addresses(bundle).encode()).hexdigest()[:24]
+        # Host 0's widget stands for the others', which send nothing in its place.
+        is_widget = f'"{WIDGET_VIEW}":' in bundle or bundle.startswith('{"data": {}')
+        compared = "" if is_widget else without_addresses(bundle)
+        digest = hashlib.sha256(compared.encode()).hexdigest()[:24]
         shared_id = None
         if own_id and kind == "update":
             if not (shared_id := self._display_ids.shared(host, own_id)):

@@ -28,3 +28,8 @@ def chip_layout(shape: Shape, chips_per_host: int | None = None) -> list[ChipPla
         ChipPlace(index, (x, y, z), x // block_x + hosts_x * (y // block_y + hosts_y * z))
         for index, (z, y, x) in enumerate(product(range(size_z), range(size_y), range(size_x)))
     ]
+
+
+def chip_number(shape: Shape, slice_index: int, coords: Coords) -> int:
+    (x, y, z), (size_x, size_y) = coords, shape.axes[:2]
+    return slice_index * shape.chips + x + size_x * (y + size_y * z)

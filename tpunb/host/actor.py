@@ -7,6 +7,7 @@ import importlib.util
 import os
 import socket
 import tempfile
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ from tpunb.host import chip_files
 from tpunb.host.metrics.sampler import Sampler, sources_for
 from tpunb.host.metrics.source import HostChips
 from tpunb.host.output import Batch
+from tpunb.host.packages import Installer
 from tpunb.host.process import KernelProcess
 from tpunb.host.startup import DeviceReport, KernelPlan, check_devices, is_emulated
+from tpunb.host.workspace import Workspace
 from tpunb.protocol.metrics import Reading
 from tpunb.sweeper import Sweeper, new_mark
 
@@ -36,9 +39,10 @@ class HostActor:
         self._kernel: KernelProcess | None = None
         self._sampler: Sampler | None = None
         # Cells' files and the snapshot outlive a kernel, and go with the actor however it ends.
-        self._folder = Path(tempfile.mkdtemp(prefix="tpunb-host-"))
-        (self._folder / "work").mkdir()
-        self._sweeper = Sweeper(new_mark(), str(self._folder))
+        self._workspace = Workspace(Path(tempfile.mkdtemp(prefix="tpunb-host-")))
+        self._workspace.work.mkdir()
+        self._sweeper = Sweeper(new_mark(), str(self._workspace.folder))
+        self._installer = Installer(self._workspace)
 
     async def facts(self) -> HostFacts:
         needed = ["jax", "ipykernel"] + ([] if self._emulated else ["libtpu"])
@@ -54,7 +58,7 @@ class HostActor:
         try:
             if not self._emulated:
                 await asyncio.to_thread(chip_files.wait_until_free, chip_files.tpu_device_files())
-            self._kernel = KernelProcess(plan, self._folder / "work")
+            self._kernel = KernelProcess(plan, self._workspace)
             report = await self._kernel.started()
             check_devices(plan, report, self._emulated)
         except TpunbError as error:
@@ -80,16 +84,22 @@ class HostActor:
 
     async def ask(self, verb: str, *arguments: Any) -> Any:
         """Call the kernel's side thread, which answers while a cell runs or hangs."""
-        try:
-            return await self._running.ask(verb, *arguments)
-        except TpunbError as error:
-            return error
+        return await _or_error(self._running.ask(verb, *arguments))
 
     async def stack(self) -> str:
-        try:
-            return await self._running.stack()
-        except TpunbError as error:
-            return str(error)
+        return str(await _or_error(self._running.stack()))
+
+    async def resolve_packages(self, arguments: list[str], env: dict[str, str]) -> Any:
+        return await _or_error(self._installer.resolve(arguments, {**os.environ, **env}))
+
+    async def stage_packages(self, arguments: list[str], env: dict[str, str]) -> Any:
+        return await _or_error(self._installer.stage(arguments, {**os.environ, **env}))
+
+    async def commit_packages(self) -> list[str]:
+        return self._installer.commit()
+
+    async def abandon_packages(self) -> None:
+        await self._installer.abandon()
 
     async def events(self, wait_s: float) -> Batch:
         return await self._running.output.take(wait_s)
@@ -98,3 +108,10 @@ class HostActor:
     def _running(self) -> KernelProcess:
         assert self._kernel is not None, "the driver starts a kernel first"
         return self._kernel
+
+
+async def _or_error(call: Awaitable[Any]) -> Any:
+    try:
+        return await call
+    except TpunbError as error:
+        return error

@@ -20,7 +20,8 @@ import msgpack
 import tpunb
 from tpunb.errors import HostLostError, ReservationError, TpunbError, error_named
 from tpunb.host.output import KernelOutput
-from tpunb.host.startup import HOST_FOLDER, DeviceReport, KernelPlan, kernel_environment
+from tpunb.host.startup import DeviceReport, KernelPlan, kernel_environment
+from tpunb.host.workspace import Workspace
 from tpunb.sweeper import Sweeper, new_mark
 
 _LAST_LINES = 12
@@ -31,7 +32,7 @@ _LAUNCH = (
 
 
 class KernelProcess:
-    def __init__(self, plan: KernelPlan, work_folder: Path) -> None:
+    def __init__(self, plan: KernelPlan, workspace: Workspace) -> None:
         self._plan = plan
         # A socket's path must stay under 104 bytes, which a long TMPDIR would break.
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
@@ -39,11 +40,10 @@ class KernelProcess:
         self._stacks_file = Path(folder, "stacks")
         mark = new_mark()
         self._sweeper = Sweeper(mark, folder)
-        env = kernel_environment(plan, os.environ, os.cpu_count() or 1)
+        env = workspace.environment(kernel_environment(plan, os.environ, os.cpu_count() or 1))
         package_root = str(Path(tpunb.__file__).parent.parent)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [package_root, env.get("PYTHONPATH")]))
         env.update({mark: "1", "IPYTHONDIR": f"{folder}/ipython"})
-        env[HOST_FOLDER] = str(work_folder.parent)
 
         events, kernel_events = socket.socketpair()
         self._side, kernel_side = socket.socketpair()
@@ -56,7 +56,7 @@ class KernelProcess:
             stderr=kernel_stderr,
             pass_fds=passed,
             env=env,
-            cwd=work_folder,
+            cwd=workspace.work,
             start_new_session=True,
         )
         self.pid = self._process.pid

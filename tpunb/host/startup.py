@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tpunb.errors import ReservationError
 
-HOST_FOLDER = "TPUNB_HOST_FOLDER"  # in a kernel's environment: where the actor keeps its files
 _TPU_PROCESS_PORT = "8471"
 _MEGASCALE_PORT = "8081"
 
@@ -41,6 +41,7 @@ class DeviceReport:
     local_coords: list[list[int]]  # empty on CPU
     jax_version: str
     sees_launches: bool = False
+    python_version: str = "{}.{}".format(*sys.version_info)
 
 
 def is_emulated(node_env: Mapping[str, str]) -> bool:

@@ -9,8 +9,15 @@ if TYPE_CHECKING:
 
 
 def register(shell: InteractiveShell) -> None:
+    from tpunb.magics.assistance import Assistance
     from tpunb.magics.cells import CellMagics
     from tpunb.magics.clusters import ClusterMagics
+    from tpunb.magics.routing import RoutingMagics
     from tpunb.magics.slices import SliceMagics
+    from tpunb.magics.transfers import TransferMagics
 
-    shell.register_magics(SliceMagics, CellMagics, ClusterMagics)
+    if "RoutingMagics" in shell.magics_manager.registry:  # %reload_ext would hook in twice
+        return
+    routing = RoutingMagics(shell)
+    shell.register_magics(SliceMagics, CellMagics, TransferMagics, ClusterMagics, routing)
+    Assistance(shell, lambda: routing.is_auto)

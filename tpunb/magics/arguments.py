@@ -6,6 +6,7 @@ import argparse
 import difflib
 import re
 import shlex
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from tpunb.errors import TpunbError
@@ -17,21 +18,60 @@ _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
 _TYPESET_FLAG = re.compile(r"(?<!\S)[–—]-?(?=[A-Za-z])")
 
 
+PARSERS: dict[str, LineParser] = {}  # by magic, for completion
+
+
+def split_words(line: str) -> list[str]:
+    plain = _TYPESET_FLAG.sub("--", line.translate(_PLAIN_FORMS))
+    try:
+        return [_lower_flag(word) for word in shlex.split(_COMMENT.sub(r"\1", plain))]
+    except ValueError as error:
+        raise TpunbError(f"Cannot read that line: {str(error).lower()}.") from None
+
+
+def split_names(words: Iterable[str]) -> list[str]:
+    """`a b`, `a,b` and `a, b` are all two names."""
+    names = " ".join(words).replace(",", " ").split()
+    for name in names:
+        if not name.isidentifier():
+            raise TpunbError(f"{name[:40]!r} is not a variable's name.", "Assign it to one first.")
+    return names
+
+
 class LineParser(argparse.ArgumentParser):
-    def __init__(self, magic: str, usage: str = "") -> None:
+    def __init__(self, magic: str, usage: str = "", driver: bool = False) -> None:
         super().__init__(prog=magic, usage=f"{magic} {usage}".strip(), add_help=False)
+        self._verbatim: str | None = None
+        PARSERS[magic] = self
+        if driver:
+            self.add_argument("--driver", action="store_true")
+
+    def add_verbatim(self, flag: str) -> None:
+        """An option whose value is Python, so that a call in it keeps its quotes and spaces."""
+        self._verbatim = flag
+        self.add_argument(flag)
+
+    def flags(self) -> list[str]:
+        flags = [flag for action in self._actions for flag in action.option_strings]
+        return [flag for flag in flags if flag != "--auto"]
+
+    def choices(self) -> list[str]:
+        return [choice for action in self._actions for choice in action.choices or ()]
 
     def parse(self, line: str) -> argparse.Namespace:
-        plain = _TYPESET_FLAG.sub("--", line.translate(_PLAIN_FORMS))
+        if self._verbatim:
+            call = rf"({self._verbatim}[=\s]\s*)([\w.]+[(\[].*[)\]])"
+            line = re.sub(call, lambda m: m[1] + shlex.quote(m[2]), line.translate(_PLAIN_FORMS))
         try:
-            words = [_lower_flag(word) for word in shlex.split(_COMMENT.sub(r"\1", plain))]
-        except ValueError as error:
-            self.error(str(error).lower())
+            words = split_words(line)
+        except TpunbError as error:
+            self.error(str(error).partition(": ")[2].rstrip("."))
+        if not words and not self._get_positional_actions():
+            return self.parse_known_args([])[0]  # the way below costs a short cell a millisecond
         arguments, unknown = self.parse_known_intermixed_args(words)
         if unknown:
             flag = unknown[0].partition("=")[0]
-            flags = [flag for action in self._actions for flag in action.option_strings]
-            close = difflib.get_close_matches(flag, flags, n=1)
+            close = difflib.get_close_matches(flag, self.flags(), n=1)
             self.error(
                 f"it does not take {flag[:40]}{f'; did you mean {close[0]}?' if close else ''}"
             )

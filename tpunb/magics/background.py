@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 from IPython.core.interactiveshell import InteractiveShell
 
 from tpunb.client.cells import RunningCell
-from tpunb.client.slice import Slice
+from tpunb.client.remote import Remote
 from tpunb.errors import TpunbError
 from tpunb.magics.cell_view import CellView
+from tpunb.magics.live_text import LiveText
 from tpunb.magics.outlet import Outlet, lasting_outlet
 
 
-def show_in_background(shell: InteractiveShell, cell: RunningCell, host_count: int) -> None:
+def show_in_background(
+    shell: InteractiveShell,
+    cell: RunningCell,
+    host_count: int,
+    then: Callable[[], None] = lambda: None,
+) -> None:
     outlet = lasting_outlet(shell)
     view = CellView(outlet, host_count)
 
     def on_end(error: BaseException | None) -> None:
         view.close()
+        try:
+            if error is None:
+                then()
+        except TpunbError as failure:
+            error = failure
         outcome = f"{type(error).__name__}: {error}" if error else "tpunb: The cell has finished."
         outlet.write("stderr", f"{outcome}\n")
 
@@ -26,7 +38,7 @@ def show_in_background(shell: InteractiveShell, cell: RunningCell, host_count: i
     cell.follow_in_background(on_end)
 
 
-def show_missed_cell(shell: InteractiveShell, held: Slice) -> None:
+def show_missed_cell(shell: InteractiveShell, held: Remote) -> None:
     """After reattaching: what a cell wrote while no notebook was following it."""
     if not (found := held.rejoin()):
         return
@@ -44,11 +56,17 @@ def show_missed_cell(shell: InteractiveShell, held: Slice) -> None:
             held.wait()
 
 
-def wait_for_cell(shell: InteractiveShell, held: Slice) -> None:
+def wait_for_cell(shell: InteractiveShell, held: Remote) -> None:
     if found := held.rejoin():
         cell, latest = found
         with CellView(Outlet(shell), len(latest.run.hosts or held.hosts)) as view:
             cell.on_output = view.show
             held.wait()
-    elif held.wait() is None:
-        print("No cell is running.")
+        return
+    line = LiveText(Outlet(shell))
+    line.show("Waiting for the background cell. Stop here stops it.")
+    try:
+        result = held.wait()
+    finally:
+        line.show("")
+    print("The cell has finished." if result else "No cell is running.")

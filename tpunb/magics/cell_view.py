@@ -11,6 +11,7 @@ from tpunb.hostsets import host_label, name_hosts
 from tpunb.magics.live_text import LiveText
 from tpunb.magics.outlet import Outlet
 from tpunb.magics.streams import StreamWriter
+from tpunb.protocol import WIDGET_VIEW
 from tpunb.protocol import messages as m
 
 _REMEMBERED_DISPLAYS = 200
@@ -47,7 +48,7 @@ class CellView:
                 if piece.kind == "update":
                     updated[piece.display_id] = None
                     continue
-            if not getattr(piece, "late", False):
+            if not getattr(piece, "late", False) or _is_widget(piece):
                 self._show(piece)
         for display_id in updated:
             bundle = _combine(_live_displays.get(display_id, {}))
@@ -81,7 +82,9 @@ class CellView:
     def _display(self, piece: m.Display) -> None:
         bundle = json.loads(piece.bundle)
         data, metadata = bundle["data"], bundle["metadata"]
-        if label := self._label(piece):
+        if not data:  # another host's stand-in for host 0's widget
+            return
+        if label := "" if _is_widget(piece) else self._label(piece):
             if data.keys() == {"text/plain"} and not piece.display_id:
                 text = data["text/plain"]
                 data = {"text/plain": f"{label.strip()}\n{text}" if "\n" in text else label + text}
@@ -91,11 +94,15 @@ class CellView:
         self._streams.before_display()
         if piece.kind == "result" and not label:
             self._outlet.result(data, metadata)
-        elif data:
+        else:
             self._outlet.display(data, metadata, piece.display_id)
 
     def _label(self, piece: m.Text | m.OpenLine | m.Display) -> str:
         return host_label(piece.hosts, self._host_count)
+
+
+def _is_widget(piece: m.Piece) -> bool:
+    return isinstance(piece, m.Display) and f'"{WIDGET_VIEW}":' in piece.bundle
 
 
 def _remember(display_id: str, piece: m.Display) -> None:

@@ -1,20 +1,39 @@
-"""`%%tpu` and `%tpu`."""
+"""The magics that run cells, join them and look into them."""
 
 from __future__ import annotations
 
-import argparse
 import re
 
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from tpunb.client.current import current
+from tpunb.errors import TpunbError
 from tpunb.magics.arguments import LineParser
+from tpunb.magics.remotes import join, remote_for
 
-_RUN = LineParser("%%tpu", "[--hosts 0,2-3] [--timeout 10m]")
+_OPTIONS = "[--timeout 10m] [--background] [-i NAME] [-o NAME]"
+
+
+def cell_parser(magic: str, own_options: str) -> LineParser:
+    parser = LineParser(magic, f"{own_options} {_OPTIONS}")
+    parser.add_argument("--timeout", nargs="+")
+    parser.add_argument("--background", action="store_true")
+    parser.add_argument("-i", "--input", nargs="+", action="extend", default=[])
+    parser.add_argument("-o", "--output", nargs="+", action="extend", default=[])
+    return parser
+
+
+_RUN = cell_parser("%%tpu", "[--hosts 0,2-3]")
 _RUN.add_argument("--hosts", nargs="+")
-_RUN.add_argument("--timeout", nargs="+")
-_LEADING_OPTIONS = re.compile(r"(?:\s*--[A-Za-z]+(?:=|\s+)\S+)*")
+_RUN.add_argument("--auto", action="store_true")  # the line was added by %tpu_auto
+_LEADING_OPTIONS = re.compile(r"(?:\s*(?:--background|(?:--[A-Za-z]+|-[io])(?:=|\s+)\S+))*")
+
+_WAIT = LineParser("%tpu_wait", "[--driver]", driver=True)
+_STACKS = LineParser("%tpu_stacks", "[--driver]", driver=True)
+_DEBUG = LineParser("%tpu_debug", "[HOST] [--driver]", driver=True)
+_DEBUG.add_argument("host", nargs="?")
+_DEBUG.add_argument("--host", dest="named_host")
 
 
 @magics_class
@@ -23,24 +42,29 @@ class CellMagics(Magics):
 
     @cell_magic("tpu")  # type: ignore[arg-type]
     def tpu_cell(self, line: str, cell: str) -> None:
-        """%%tpu [--hosts 0,2-3] [--timeout 10m]
+        """%%tpu [--hosts 0,2-3] [--timeout 10m] [--background] [-i NAME] [-o NAME]
 
-        Run the cell on every host of the slice.
+        Run the cell on every host of the slice. -i pushes a variable first, and -o pulls one after.
         """
-        self._run(cell, _RUN.parse(line), first_line=2)
+        from tpunb.magics.running import run_cell
+
+        options = _RUN.parse(line)
+        run_cell(self.shell, join(self.shell, current()), cell, options, 1 if options.auto else 2)
 
     @no_var_expand  # braces and dollars in the statement belong to the hosts
     @line_magic("tpu")  # type: ignore[arg-type]
     def tpu_line(self, line: str) -> None:
-        """%tpu [--hosts 0,2-3] [--timeout 10m] STATEMENT
+        """%tpu [OPTIONS] STATEMENT
 
-        Run one statement on every host of the slice.
+        Run one statement on every host of the slice. It takes the options of %%tpu.
         """
+        from tpunb.magics.running import run_cell
+
         leading = _LEADING_OPTIONS.match(line)
         assert leading is not None
         if not (statement := line[leading.end() :].strip()):
             _RUN.error("%tpu needs a statement; for a whole cell, write %%tpu")
-        self._run(statement, _RUN.parse(leading[0]), first_line=1)
+        run_cell(self.shell, join(self.shell, current()), statement, _RUN.parse(leading[0]), 1)
 
     @line_magic
     def tpu_wait(self, line: str) -> None:
@@ -50,8 +74,7 @@ class CellMagics(Magics):
         """
         from tpunb.magics.background import wait_for_cell
 
-        LineParser("%tpu_wait").parse(line)
-        wait_for_cell(self.shell, current())
+        wait_for_cell(self.shell, remote_for(self.shell, _WAIT.parse(line).driver))
 
     @line_magic
     def tpu_stacks(self, line: str) -> None:
@@ -61,22 +84,33 @@ class CellMagics(Magics):
         """
         from tpunb.protocol.reports import describe_stacks
 
-        LineParser("%tpu_stacks").parse(line)
-        print(describe_stacks(current().stacks()))
+        print(describe_stacks(remote_for(self.shell, _STACKS.parse(line).driver).stacks()))
 
-    def _run(self, code: str, options: argparse.Namespace, first_line: int) -> None:
+    @line_magic
+    def tpu_debug(self, line: str) -> None:
+        """%tpu_debug [HOST]
+
+        Open pdb on the last cell's error, by default on the first host that raised.
+        """
+        from IPython.core.error import StdinNotImplementedError
+
         from tpunb.hostsets import parse_hosts
-        from tpunb.magics.cell_view import CellView
-        from tpunb.magics.outlet import Outlet
+        from tpunb.protocol.messages import Debug
 
-        held = current()
-        hosts = parse_hosts(" ".join(options.hosts or ["all"]), len(held.hosts))
-        with CellView(Outlet(self.shell), len(hosts)) as view:
-            held.run(
-                code,
-                hosts=hosts,
-                timeout=options.timeout and " ".join(options.timeout),
-                on_output=view.show,
-                label=f"Cell In[{self.shell.displayhook.prompt_count}]",
-                first_line=first_line,
-            )
+        options = _DEBUG.parse(line)
+        remote = remote_for(self.shell, options.driver)
+        typed = options.host or options.named_host
+        [host, *others] = parse_hosts(
+            typed or remote.status().raised_on[:1] or 0, len(remote.hosts)
+        )
+        if others:
+            _DEBUG.error("it looks at one host")
+        command = None
+        try:
+            while (printed := remote.ask(Debug(host=host, command=command))) is not None:
+                print(printed, end="")
+                command = input(f"(host {host}) ")
+        except (KeyboardInterrupt, EOFError):
+            pass
+        except StdinNotImplementedError:
+            raise TpunbError("%tpu_debug needs a front end that can ask for input.") from None

@@ -11,10 +11,10 @@ class LiveText:
     def __init__(self, outlet: Outlet) -> None:
         self._outlet = outlet
         self._id: str | None = None
-        self._text = ""
+        self.text = ""
 
     def show(self, text: str) -> None:
-        if text != self._text:
-            self._text, exists = text, self._id is not None
+        if text != self.text:
+            self.text, exists = text, self._id is not None
             self._id = self._id or uuid.uuid4().hex
             self._outlet.display({"text/plain": text}, {}, self._id, update=exists)

@@ -10,11 +10,15 @@ from IPython.display import display
 from tpunb.client import notebook
 from tpunb.client.options import check_slice_count
 from tpunb.client.overview import describe_slice
+from tpunb.magics import transfers
 from tpunb.magics.background import show_missed_cell
+from tpunb.magics.remotes import join
 from tpunb.magics.stage_view import StageView
 
 
 def reserve_and_show(shell: InteractiveShell, shape: list[str], options: dict[str, Any]) -> None:
+    paths = options.pop("sync")
+    _check_syncable(paths)
     with StageView(shell) as view:
         held = notebook.reserve(*shape, on_stage=view.on_stage, **options)
         view.finish()
@@ -23,6 +27,7 @@ def reserve_and_show(shell: InteractiveShell, shape: list[str], options: dict[st
     card = SliceCard(held)
     card.text = describe_slice(held)
     display(card)  # it polls once a browser shows it
+    transfers.sync(shell, join(shell, held), paths)
     show_missed_cell(shell, held)
 
 
@@ -30,4 +35,14 @@ def pick(options: dict[str, Any], typed_options: str) -> None:
     from tpunb.widgets.picker import Picker
 
     check_slice_count(slices := options.pop("slices"))
+    _check_syncable(options["sync"])
     display(Picker(slices, options, typed_options))
+
+
+def _check_syncable(paths: list[str]) -> None:
+    """Before anything is reserved."""
+    for path in paths:
+        from tpunb.client.source_tree import list_files
+        from tpunb.client.syncing import SyncedFolder
+
+        list_files(SyncedFolder(path).root)

@@ -11,6 +11,7 @@ from IPython.display import display
 
 from tpunb.client.current import current, in_use
 from tpunb.magics.arguments import LineParser
+from tpunb.magics.remotes import remote_for
 
 _CONNECT = LineParser(
     "%tpu_connect", "local | http://HEAD:8265 | [NAMESPACE/]RAYCLUSTER [--context CONTEXT]"
@@ -21,7 +22,7 @@ _CONNECT.add_argument("target", nargs="?")
 _SLICE = LineParser(
     "%tpu_slice",
     "TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m] [--env NAME[=VALUE]] "
-    "[--force]",
+    "[--pip PACKAGES] [--sync PATH] [--force]",
 )
 _SLICE.add_argument("shape", nargs="*")
 _SLICE.add_argument("--slices", type=int, default=1)
@@ -29,12 +30,14 @@ _SLICE.add_argument("--name")
 _SLICE.add_argument("--wait", default="30m")
 _SLICE.add_argument("--idle")
 _SLICE.add_argument("--env", action="append", default=[])
+_SLICE.add_argument("--pip", nargs="+", action="extend", default=[])
+_SLICE.add_argument("--sync", nargs="?", const=".", action="append", default=[])
 _SLICE.add_argument("--force", action="store_true")
 
 _MONITOR = LineParser("%tpu_monitor")
 _STATUS = LineParser("%tpu_status")
 
-_RESTART = LineParser("%tpu_restart", "[--clear]")
+_RESTART = LineParser("%tpu_restart", "[--clear] [--driver]", driver=True)
 _RESTART.add_argument("--clear", action="store_true")
 
 _RELEASE = LineParser("%tpu_release", "[NAME] [--force]")
@@ -66,7 +69,7 @@ class SliceMagics(Magics):
     @line_magic
     def tpu_slice(self, line: str) -> None:
         """%tpu_slice TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m]
-                                 [--env NAME[=VALUE]] [--force]
+                                 [--env NAME[=VALUE]] [--pip PACKAGES] [--sync PATH] [--force]
 
         Reserve a whole slice and start JAX on every host, or reattach to the one held already.
         With no shape: the picker.
@@ -111,9 +114,12 @@ class SliceMagics(Magics):
         from tpunb.client.overview import describe_restored
         from tpunb.magics.stage_view import StageView
 
-        clear = _RESTART.parse(line).clear
+        options = _RESTART.parse(line)
+        remote = remote_for(self.shell, options.driver)
         with StageView(self.shell) as view:
-            view.finish(describe_restored(current().restart(clear=clear, on_stage=view.on_stage)))
+            view.finish(
+                describe_restored(remote.restart(clear=options.clear, on_stage=view.on_stage))
+            )
 
     @line_magic
     def tpu_release(self, line: str) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from tpunb.errors import TpunbError
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Bounds = tuple[tuple[int, int], ...]
 Stream = Literal["stdout", "stderr"]
 State = Literal["reserving", "ready", "running", "restarting", "host lost", "out of step"]
 
@@ -27,14 +28,22 @@ class AwaitedHosts(Message):
     selector: dict[str, str]
 
 
+class Install(Message):
+    type: Literal["install"] = "install"
+    requirements: list[str]
+    options: list[str] = []  # for resolving
+    sources: list[str] = Field(default=[], repr=False)  # for downloading; a URL can hold a token
+
+
 class Reserve(Message):
-    """Asked of a slice that is held already, this only applies `idle_s` and `env`."""
+    """Asked of a slice that is held already, this only applies `idle_s`, `env` and `install`."""
 
     type: Literal["reserve"] = "reserve"
     wait_s: Seconds
     idle_s: Seconds | None = None
     env: dict[str, str] = Field(default={}, repr=False)
     awaited: AwaitedHosts | None = None
+    install: Install | None = None
 
 
 class Run(Message):
@@ -88,14 +97,86 @@ class GetMetrics(Message):
     most_frames: int | None = Field(default=None, ge=0)  # the latest ones
 
 
-class Push(Message):
-    type: Literal["push"] = "push"
-    values: bytes
+class GetNames(Message):
+    type: Literal["get_names"] = "get_names"
 
 
-class Pull(Message):
-    type: Literal["pull"] = "pull"
+class Complete(Message):
+    type: Literal["complete"] = "complete"
+    code: str
+    cursor: int
+
+
+class Inspect(Message):
+    type: Literal["inspect"] = "inspect"
+    code: str
+    cursor: int
+    detail: int
+
+
+class Debug(Message):
+    type: Literal["debug"] = "debug"
+    host: int
+    command: str | None  # None opens the post-mortem
+
+
+class CommInput(Message):
+    type: Literal["comm_input"] = "comm_input"
+    comm_id: str
+    data: str  # JSON
+    buffers: list[bytes]
+
+
+# A transfer is a parcel: it is begun, its bytes are streamed, and a push is then committed.
+
+
+class PlanShards(Message):
+    type: Literal["plan_shards"] = "plan_shards"
+    parcel: str
+    header: bytes
+    sharding: str
+
+
+class Segment(Message):
+    """A run of an upload's bytes. Each host's first is a header."""
+
+    size: int = Field(ge=0)
+    hosts: list[int] | None = None  # None for all
+    array: int | None = None
+    bounds: Bounds | None = None
+
+
+class BeginPush(Message):
+    type: Literal["begin_push"] = "begin_push"
+    parcel: str
+    kind: Literal["variables", "files"]
+    segments: list[Segment]
+
+
+class CommitPush(Message):
+    type: Literal["commit_push"] = "commit_push"
+    parcel: str
+
+
+class BeginPull(Message):
+    type: Literal["begin_pull"] = "begin_pull"
+    parcel: str
+    kind: Literal["variable", "files"]
     name: str
+    hosts: list[int]
+    python: str = ""
+    compare: bool = True
+
+
+class Order(Message):
+    """The body of a download: which of their listed pieces the hosts are to send."""
+
+    pieces: dict[int, list[int]]
+
+
+class DropParcel(Message):
+    type: Literal["drop_parcel"] = "drop_parcel"
+    parcel: str
 
 
 class ReadOverflow(Message):
@@ -115,8 +196,17 @@ RequestBody = (
     | Release
     | GetStatus
     | GetMetrics
-    | Push
-    | Pull
+    | Install
+    | GetNames
+    | Complete
+    | Inspect
+    | Debug
+    | CommInput
+    | PlanShards
+    | BeginPush
+    | CommitPush
+    | BeginPull
+    | DropParcel
     | ReadOverflow
 )
 
@@ -208,6 +298,15 @@ class Ended(Message):
     at: float | None = None
 
 
+class Comm(Message):
+    """From a widget on host 0."""
+
+    type: Literal["comm"] = "comm"
+    kind: Literal["comm_open", "comm_msg", "comm_close"]
+    content: str  # JSON
+    buffers: list[bytes]
+
+
 class Notice(Message):
     type: Literal["notice"] = "notice"
     text: str
@@ -224,6 +323,7 @@ class HostInfo(Message):
     address: str
     emulated: bool
     jax_version: str
+    python_version: str = ""
     device_ids: list[int]
     chip_coords: list[tuple[int, int, int]]
 
@@ -257,6 +357,7 @@ class Status(Message):
     hosts: list[HostInfo]
     starts: int = 0  # how often the kernels were started; `hosts` changes only with it
     latest_cell: LatestCell | None = None
+    raised_on: list[int] = []  # in the last cell
     restored: Restored | None = None  # in answer to a Restart
 
 
@@ -311,9 +412,25 @@ class Finished(Message):
     overflow_path: str | None = None
 
 
-class Pulled(Message):
-    type: Literal["pulled"] = "pulled"
-    variants: list[tuple[list[int], bytes]]
+class Answer(Message):
+    type: Literal["answer"] = "answer"
+    value: Any
+
+
+class Installed(Message):
+    type: Literal["installed"] = "installed"
+    pins: list[str]
+    stale: list[str]  # modules that a kernel had already imported
+
+
+class ShardPlan(Message):
+    type: Literal["shard_plan"] = "shard_plan"
+    by_host: list[list[list[Bounds] | None]]  # then by array
+
+
+class Listings(Message):
+    type: Literal["listings"] = "listings"
+    by_host: dict[int, bytes | None]
 
 
 class Chunk(Message):
@@ -335,8 +452,20 @@ class Failure(Message):
         return cls(kind=type(error).__name__, message=str(error))
 
 
-Reply = Status | Stacks | Metrics | Finished | Pulled | Chunk | Done | Failure
-EventBody = Hello | Output | Stage | Ended | Notice | Reply
+Reply = (
+    Status
+    | Stacks
+    | Metrics
+    | Finished
+    | Answer
+    | Installed
+    | ShardPlan
+    | Listings
+    | Chunk
+    | Done
+    | Failure
+)
+EventBody = Hello | Output | Stage | Ended | Notice | Comm | Reply
 
 
 class Event(Message):

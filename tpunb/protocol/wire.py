@@ -11,7 +11,6 @@ from pydantic import ValidationError
 
 from tpunb.errors import ClusterError
 from tpunb.protocol.messages import Ended, Message
-from tpunb.protocol.values import MAX_VALUE_BYTES
 
 VERSION = 1
 VERSION_HEADER = "X-Tpunb-Protocol"
@@ -22,8 +21,10 @@ DRIVER_PORTS = range(8700, 8764)
 
 CONTROL = "control"  # cells, Stop and events
 BULK = "bulk"  # values and files, so that Stop never queues behind them
+UPLOAD, DOWNLOAD = "upload", "download"  # their bytes, as plain HTTP bodies
+TRANSFER_FAILED = 422  # with a Failure as the body
 MAX_CODE_BYTES = 1 << 20
-MAX_REQUEST_BYTES = {CONTROL: 2 * MAX_CODE_BYTES, BULK: MAX_VALUE_BYTES + (1 << 20)}
+MAX_REQUEST_BYTES = {CONTROL: 2 * MAX_CODE_BYTES, BULK: 32 << 20}
 
 _LISTENING = "tpunb driver listening at"
 _KEY = "tpunb driver keeps its key in"

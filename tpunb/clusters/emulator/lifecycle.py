@@ -16,11 +16,12 @@ from filelock import FileLock
 from tpunb.clusters.emulator import memory
 from tpunb.clusters.emulator.record import EmulatorRecord, emulator_file, read_record
 from tpunb.hardware.shapes import Shape
+from tpunb.memory import available_bytes
 from tpunb.sweeper import new_mark, sweep
 
 # As on a real cluster, hosts do not see the notebook's variables unless --env forwards them.
 _INHERITED = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX")
-_INHERITED_PREFIXES = ("LC_", "LD_", "DYLD_", "SSL_CERT_", "OPENBLAS_")
+_INHERITED_PREFIXES = ("LC_", "LD_", "DYLD_", "SSL_CERT_", "OPENBLAS_", "PIP_", "REQUESTS_CA_")
 
 LOCAL_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes every Ray listener bind 127.0.0.1
@@ -37,7 +38,7 @@ def connect_or_start(shapes: list[Shape], fixed: bool) -> tuple[EmulatorRecord, 
         record = read_record()
         if record and (connection := record.connect()):
             return record, connection
-        memory.check_fits(shapes, memory.available_bytes() - memory.HEAD_BYTES)
+        memory.check_fits(shapes, available_bytes() - memory.HEAD_BYTES)
         _clean_up(record)
         return _start([str(shape) for shape in shapes] if fixed else None)
 

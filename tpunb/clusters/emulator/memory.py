@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
-from pathlib import Path
-
-import psutil
 
 from tpunb.errors import ReservationError
 from tpunb.hardware.shapes import Shape, shapes_of
@@ -16,16 +12,6 @@ from tpunb.units import format_bytes, plural
 HEAD_BYTES = 1100 << 20
 HOST_BYTES = 550 << 20
 IDLE_HOST_BYTES = 150 << 20  # with no kernel
-
-
-def available_bytes() -> int:
-    available = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or its limit is "max"
-        group = Path("/sys/fs/cgroup")
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        used = int(usage["anon"]) + int(usage["shmem"])
-        available = min(available, int((group / "memory.max").read_text()) - used)
-    return available
 
 
 def check_fits(shapes: Iterable[Shape], room: int) -> None:

@@ -21,6 +21,7 @@ from tpunb.errors import ClusterError, TpunbError
 from tpunb.hardware.inventory import find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
+from tpunb.memory import available_bytes
 
 LINGER_S = 60
 _TICK_S = 2
@@ -96,7 +97,7 @@ class Supervisor:
         missing = [new.shape] * (wanted[new.shape] - existing)
         if not missing:
             return
-        room = memory.available_bytes()
+        room = available_bytes()
         if len(missing) * new.shape.hosts * memory.HOST_BYTES > room:
             spare = self._unwanted_slices(wanted)
             room += sum(len(built.hosts) for built in spare) * memory.IDLE_HOST_BYTES

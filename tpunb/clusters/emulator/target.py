@@ -14,6 +14,7 @@ from tpunb.clusters.target import Growth, OnStage, Target
 from tpunb.errors import ClusterError, error_named
 from tpunb.hardware.chips import CHIPS
 from tpunb.hardware.shapes import Shape, shapes_of
+from tpunb.memory import available_bytes
 
 _TICK_S = 0.25
 
@@ -45,7 +46,7 @@ class EmulatorTarget(Target):
         running = record is not None and record.is_running()
         if record and running and record.fixed_shapes is not None:
             return []
-        room = memory.available_bytes() - (0 if running else memory.HEAD_BYTES)
+        room = available_bytes() - (0 if running else memory.HEAD_BYTES)
         hosts = room // memory.HOST_BYTES
         shapes = [s for chip in CHIPS.values() for s in shapes_of(chip) if s.hosts <= hosts]
         return [Growth(shape, shape.chips_per_host, hosts // shape.hosts) for shape in shapes]

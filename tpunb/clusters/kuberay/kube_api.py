@@ -72,13 +72,13 @@ class KubeApi:
         role = f"tpunb-{verb}-{resource.partition('.')[0]}".replace("/", "-").replace(":", "-")
         only = [f"--resource-name={name}"] if resource == "secrets" and name else []
         rule = [f"--verb={verb}", f"--resource={resource}", *only]
+        binding = ["create", "rolebinding", role, f"--role={role}", "--user=YOU"]
         return Forbidden(
             f"You may not {verb} {resource} in "
             f"{f'the namespace {namespace}' if namespace else 'the cluster'}.",
             "An administrator can allow it with:",
             f"  {self.kubectl(namespace, 'create', 'role', role, *rule)}",
-            "  "
-            f"{self.kubectl(namespace, 'create', 'rolebinding', role, f'--role={role}', '--user=YOU')}",
+            f"  {self.kubectl(namespace, *binding)}",
             "tpunb manifest prints a Role with everything that tpunb needs.",
         )
 

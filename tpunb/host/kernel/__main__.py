@@ -14,13 +14,21 @@ from tornado.ioloop import IOLoop
 from tpunb.errors import ReservationError
 from tpunb.host.kernel import progress
 from tpunb.host.kernel.app import create_app
+from tpunb.host.kernel.files import Files
 from tpunb.host.kernel.guard import Guard
 from tpunb.host.kernel.interrupts import Interrupts
+from tpunb.host.kernel.introspection import Introspection
 from tpunb.host.kernel.launch_reports import report_launches
 from tpunb.host.kernel.ledger import Ledger
 from tpunb.host.kernel.outbox import Outbox
+from tpunb.host.kernel.parcels import Parcels
+from tpunb.host.kernel.reloading import Reloader
+from tpunb.host.kernel.services import Services
+from tpunb.host.kernel.shell import HostShell
 from tpunb.host.kernel.side import SideChannel
-from tpunb.host.startup import KernelPlan
+from tpunb.host.kernel.variables import Variables
+from tpunb.host.startup import DeviceReport, KernelPlan
+from tpunb.host.workspace import Workspace
 from tpunb.hostsets import host_ranges
 
 
@@ -43,31 +51,48 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
     progress.capture_tqdm(outbox)
 
     call_id, _, (settings,) = side.receive()
+    plan, kernel, shell = KernelPlan(**settings), app.kernel, app.kernel.shell
+    workspace, ledger = Workspace.of_this_kernel(), Ledger()
+    guard, parcels = Guard(ledger, interrupts), Parcels(plan.address)
+    services, reloader = Services(kernel, guard), Reloader(shell.user_ns, workspace.work)
+    kernel.before_cell, kernel.after_cell = reloader.reload, services.after_cell
+    shell.ast_transformers.append(reloader)
     try:
-        from tpunb.host.kernel import arrays, jax_start, launch_hooks, rescue, services
-
-        plan = KernelPlan(**settings)
-        report = jax_start.start_jax(plan)
+        report, own_services = _start_jax(plan, shell, guard, services)
     except Exception as error:
         side.fail(call_id, ReservationError(f"{type(error).__name__}: {error}"))
         return
-    arrays.describe_sharded_arrays(app.kernel.shell)
-    ledger = Ledger()
-    guard = Guard(ledger, interrupts)
-    interrupts.fragile_file = launch_hooks.__file__
-    sees_launches = launch_hooks.install(guard.on_launch)
-    served = services.Services(app.kernel, guard)
-    app.kernel.after_cell = served.after_cell
+    kernel.session.comms.is_shown = report.process_index == 0
+    workspace.extend_path()
     gc.freeze()
     gc.enable()
 
     def report_ready() -> None:
-        side.serve(served, rescue.Rescue(app.kernel.shell, ledger))
-        side.answer(call_id, {**dataclasses.asdict(report), "sees_launches": sees_launches})
+        side.serve(
+            services,
+            parcels,
+            Variables(shell.user_ns, parcels, ledger),
+            Files(workspace, parcels, reloader),
+            Introspection(shell, guard.counted_threads),
+            *own_services,
+        )
+        side.answer(call_id, dataclasses.asdict(report))
         report_launches(ledger, host_ranges(range(plan.process_count)), outbox)
 
     IOLoop.current().add_callback(report_ready)
     app.start()
+
+
+def _start_jax(
+    plan: KernelPlan, shell: HostShell, guard: Guard, services: Services
+) -> tuple[DeviceReport, list[object]]:
+    from tpunb.host.kernel import arrays, device_memory, jax_start, launch_hooks, rescue
+
+    report = jax_start.start_jax(plan)
+    arrays.describe_sharded_arrays(shell, services.chip_of)
+    shell.interrupts.fragile_file = launch_hooks.__file__
+    report = dataclasses.replace(report, sees_launches=launch_hooks.install(guard.on_launch))
+    return report, [device_memory.DeviceMemory(), rescue.Rescue(shell, guard.ledger)]
 
 
 if __name__ == "__main__":

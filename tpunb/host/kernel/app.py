@@ -16,9 +16,11 @@ from jupyter_client.session import Session
 from traitlets import Type
 from traitlets.config import Config
 
+from tpunb.host.kernel.comms import Comms
 from tpunb.host.kernel.interrupts import Interrupts
 from tpunb.host.kernel.outbox import Outbox, OutboxStream
 from tpunb.host.kernel.shell import HostShell
+from tpunb.protocol import WIDGET_VIEW
 from tpunb.units import format_bytes
 
 _DISPLAY_KINDS = {
@@ -26,14 +28,14 @@ _DISPLAY_KINDS = {
     "execute_result": "result",
     "update_display_data": "update",
 }
-_UNHEARD = {"status", "execute_input", "comm_open", "comm_msg", "comm_close"}
-_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_UNHEARD = {"status", "execute_input"}
 _MAX_DISPLAY_BYTES = 32 << 20
 _LIBC = ctypes.CDLL(None)
 
 
 class OutboxSession(Session):
     outbox: Outbox
+    comms: Comms
 
     def send(
         self, stream: Any, msg_or_type: Any, content: Any = None, *rest: Any, **more: Any
@@ -43,7 +45,11 @@ class OutboxSession(Session):
             kind, content = msg_or_type["header"]["msg_type"], msg_or_type["content"]
         if kind in _DISPLAY_KINDS:
             display_id = (content.get("transient") or {}).get("display_id")
+            if WIDGET_VIEW in content["data"] and not self.comms.is_shown:
+                content = {"data": {}, "metadata": {}}
             self.outbox.send("display", _DISPLAY_KINDS[kind], _bundle(content), display_id)
+        elif kind.startswith("comm_"):
+            self.comms.send(kind, content, more.get("metadata"), more.get("buffers"))
         elif kind == "clear_output":
             self.outbox.send("clear", bool(content["wait"]))
         elif kind not in _UNHEARD:
@@ -53,9 +59,9 @@ class OutboxSession(Session):
 
 
 def _bundle(content: dict[str, Any]) -> str:
-    # A widget's model lives in this kernel, out of the browser's reach; its text form shows.
-    data = {mime: value for mime, value in content["data"].items() if mime != _WIDGET_VIEW}
-    bundle = json.dumps({"data": data, "metadata": content["metadata"]}, default=json_default)
+    bundle = json.dumps(
+        {"data": content["data"], "metadata": content["metadata"]}, default=json_default
+    )
     if len(bundle) <= _MAX_DISPLAY_BYTES:
         return bundle
     text = (
@@ -68,7 +74,9 @@ def _bundle(content: dict[str, Any]) -> str:
 class HostKernel(IPythonKernel):
     shell_class = Type(HostShell)
     shell: HostShell
+    session: OutboxSession
     outbox: Outbox
+    before_cell: Callable[[], None]
     after_cell: Callable[[], dict[str, Any]]  # what the driver should know besides an error
 
     async def run_slice_cell(self, code: str, cell: dict[str, Any]) -> None:
@@ -77,6 +85,8 @@ class HostKernel(IPythonKernel):
         self.shell.begin_cell(cell["label"], cell["first_line"])
         try:
             with self.shell.interrupts.cell(cell["number"]):
+                self.session.comms.begin_cell(cell["number"])
+                self.before_cell()
                 await self._run(code)
         except BaseException:  # the driver must hear of the cell's end, whatever went wrong
             self.shell.showtraceback()
@@ -110,7 +120,7 @@ def create_app(folder: str, outbox: Outbox, interrupts: Interrupts) -> IPKernelA
     config.InteractiveShell.cache_size = 0  # Out[n] would keep every shown array in HBM
     config.InteractiveShell.display_page = True
     session = OutboxSession()
-    session.outbox = outbox
+    session.outbox, session.comms = outbox, Comms(outbox)
     sys.stdout, sys.stderr = OutboxStream(outbox, "stdout", 1), OutboxStream(outbox, "stderr", 2)
     app = IPKernelApp.instance(
         config=config,
@@ -123,6 +133,7 @@ def create_app(folder: str, outbox: Outbox, interrupts: Interrupts) -> IPKernelA
     )
     app.initialize([])
     app.kernel.outbox = outbox
-    app.kernel.shell.set_parent({})  # ipykernel 7.3 cannot show a result until it has one
+    # Results and Output widgets expect a request to belong to.
+    app.kernel.shell.set_parent({"header": session.msg_header("execute_request")})
     app.kernel.shell.attach(interrupts)
     return app

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax._src.array import ArrayImpl
 
+from tpunb.protocol.arrays import as_bytes
+
 _LARGE_BYTES = 1 << 20
 
 
@@ -32,8 +34,10 @@ def is_storable(value: object) -> bool:
     return type(value) is ArrayImpl
 
 
-def unreadable(array: Any, deadline: float) -> str | None:
+def unreadable(array: Any, deadline: float, first_unsound: float) -> str | None:
     """Why its values cannot be had. Reading one that never becomes ready would hang."""
+    if getattr(array, "tpunb_serial", 0) >= first_unsound:
+        return "it was made after the hosts went out of step"
     if array.is_deleted():
         return "it was donated or deleted"
     while not array.is_ready():
@@ -92,12 +96,12 @@ def read(file: IO[bytes], stored: StoredArray) -> Any:
 
 def _append(file: IO[bytes], array: np.ndarray) -> int:
     offset = file.tell()
-    file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    file.write(as_bytes(array))
     return offset
 
 
 def _take(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     array = np.empty(shape, dtype)
     file.seek(offset)
-    file.readinto(array.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+    file.readinto(as_bytes(array))  # type: ignore[attr-defined]
     return array

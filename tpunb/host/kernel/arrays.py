@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import html
 import math
 from typing import Any
 
 import jax
 from IPython.core.interactiveshell import InteractiveShell
 
+from tpunb.host.kernel import array_map
 from tpunb.units import format_bytes, plural
 
 
-def describe_sharded_arrays(shell: InteractiveShell) -> None:
+def describe_sharded_arrays(shell: InteractiveShell, chip_of: dict[int, int]) -> None:
     assert shell.display_formatter is not None
-    text = shell.display_formatter.formatters["text/plain"]
-    text.for_type(type(jax.device_put(0)), _print_array)  # jax.Array is not among its bases
+    formatters = shell.display_formatter.formatters
+    array_type = type(jax.device_put(0))  # jax.Array is not among its bases
+
+    def as_html(array: Any) -> str | None:
+        if array.is_deleted() or array.sharding.is_fully_replicated:
+            return None
+        text = html.escape(formatters["text/plain"](array))
+        return f"<pre>{text}</pre>{array_map.draw(array, chip_of)}"
+
+    formatters["text/plain"].for_type(array_type, _print_array)
+    formatters["text/html"].for_type(array_type, as_html)
 
 
 def _print_array(array: Any, printer: Any, _cycle: bool) -> None:

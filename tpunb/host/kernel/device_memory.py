@@ -21,7 +21,7 @@ class DeviceMemory:
         self._live: dict[int, int] = {}
         self._count_again_at = 0.0
 
-    def read(self) -> dict[str, dict[int, int]]:
+    def device_memory(self) -> dict[str, dict[int, int]]:
         if self._devices[0].platform == "cpu":
             return {LIVE_ARRAYS.name: self._live_bytes()}
         stats = {device.id: device.memory_stats() or {} for device in self._devices}

@@ -37,7 +37,7 @@ class Guard:
 
     def __init__(self, ledger: Ledger, interrupts: Interrupts) -> None:
         self.ledger, self._interrupts = ledger, interrupts
-        self._main_thread = threading.get_ident()
+        self.counted_threads = {threading.get_ident()}
         self._may_go = threading.Event()
         self.begin_cell("")
 
@@ -53,7 +53,7 @@ class Guard:
 
     def on_launch(self, program: Program | None, outputs: Sequence[Any]) -> None:
         # Another thread's launches have no fixed place among the cell's.
-        if threading.get_ident() != self._main_thread:
+        if threading.get_ident() not in self.counted_threads:
             self.ledger.record(None, outputs)
             return
         self.ledger.record(program, outputs)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tpunb.host.kernel.programs import Program
@@ -51,6 +52,11 @@ class Ledger:
 
     def after(self, hosts: str, count: int) -> list[Entry]:
         return [entry for entry in list(self.books.get(hosts, ())) if entry.count > count]
+
+    def first_after(self, counts: Mapping[str, int]) -> float:
+        """The serial of the first launch past those counts, or infinity."""
+        later = [self.after(hosts, count) for hosts, count in counts.items()]
+        return min((entries[0].serial for entries in later if entries), default=math.inf)
 
     def launch_times(self, hosts: str) -> dict[int, float]:
         entries = list(self.books.get(hosts, ()))

@@ -14,6 +14,7 @@ import termios
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -42,6 +43,7 @@ class Outbox:
         self._flooding = False
         self._flood_began = threading.Event()
         self.forked = False
+        self.capture: Callable[[tuple[Any, ...]], None] | None = None  # an Output widget's
         os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
         threading.Thread(target=self._flush_batches, name="tpunb-outbox", daemon=True).start()
 
@@ -49,6 +51,12 @@ class Outbox:
         if not self.forked:
             with self._interrupts, self._lock:
                 self.flush()
+                self._transmit(event)
+
+    def send_past_capture(self, *event: Any) -> None:
+        """Without flushing either, since capturing itself sends these."""
+        if not self.forked:
+            with self._interrupts, self._lock:
                 self._transmit(event)
 
     def write(self, stream: str, text: str) -> None:
@@ -75,6 +83,9 @@ class Outbox:
                     self._transmit(("text", stream, text[start : start + _BATCH_CHARS]))
 
     def _transmit(self, event: tuple[Any, ...]) -> None:
+        if self.capture and event[0] in ("text", "display", "clear"):
+            self.capture(event)
+            return
         # What C code or a child wrote earlier must reach the actor first.
         deadline = time.monotonic() + _WINDOW_S
         while self._pipes_hold_output() and time.monotonic() < deadline:

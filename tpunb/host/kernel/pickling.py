@@ -12,11 +12,7 @@ import jax
 from ray import cloudpickle  # on every host, whatever its image
 
 from tpunb.host.kernel import array_store, registrations
-
-_FUNCTION_FIELDS = (
-    *("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"),
-    *("__defaults__", "__kwdefaults__", "__dict__"),
-)
+from tpunb.protocol.functions import reduce_function
 
 
 def dumps(value: Any, namespace: dict[str, Any], store: Callable[[Any], Any]) -> bytes:
@@ -32,7 +28,7 @@ def dumps(value: Any, namespace: dict[str, Any], store: Callable[[Any], Any]) ->
 
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, types.FunctionType) and item.__globals__ is namespace:
-                return _reduce_function(item)
+                return reduce_function(item)
             if isinstance(item, io.IOBase) and not isinstance(item, io.StringIO | io.BytesIO):
                 raise TypeError("it is a file")  # cloudpickle would quietly copy its text
             if isinstance(item, jax.Array) and jax.dtypes.issubdtype(
@@ -61,28 +57,6 @@ def loads(data: bytes, namespace: dict[str, Any], fetch: Callable[[Any], Any]) -
 
     with registrations.unpickling():
         return Unpickler(io.BytesIO(data)).load()
-
-
-def _reduce_function(function: types.FunctionType) -> tuple[Any, ...]:
-    """cloudpickle would give it a frozen copy of its globals, and fail if one cannot be kept."""
-    cells = function.__closure__ or ()
-    fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
-    arguments = (function.__code__, function.__globals__, len(cells))
-    return _make_function, arguments, (fields, cells), None, None, _fill_function
-
-
-def _make_function(code: types.CodeType, namespace: dict[str, Any], cell_count: int) -> Any:
-    cells = tuple(types.CellType() for _ in range(cell_count))  # filled later: one may hold it
-    return types.FunctionType(code, namespace, closure=cells or None)
-
-
-def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], Any]) -> None:
-    fields, cells = state
-    for name, value in fields.items():
-        setattr(function, name, value)
-    for own, saved in zip(function.__closure__ or (), cells, strict=True):
-        if saved != types.CellType():
-            own.cell_contents = saved.cell_contents
 
 
 def _fill_class(cls: type, whole: tuple[Any, Any, Any]) -> None:

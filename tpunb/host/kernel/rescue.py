@@ -5,14 +5,11 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import os
 import pickle
-import re
 import shutil
 import sys
 import time
 import types
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,36 +20,27 @@ from tpunb.host.kernel import array_store, registrations
 from tpunb.host.kernel.ledger import Ledger
 from tpunb.host.kernel.shell import HostShell
 from tpunb.host.kernel.surroundings import Surroundings
-from tpunb.host.startup import HOST_FOLDER
+from tpunb.host.workspace import Workspace
 from tpunb.units import format_bytes
 
 _DRAIN_S = 30  # for steps that are queued
-_AFTER_DIVERGING = "it was made after the hosts went out of step"
 _FROM_BAD_CELL = "the cell that went out of step set it, so it may be wrong"
-_IPYTHONS_OWN = re.compile(r"_i{1,3}|_i?\d+|__\w+__")
 
 
 class _NotKept(Exception):
     pass
 
 
-def user_variables(shell: HostShell) -> dict[str, Any]:
-    hidden = shell.user_ns_hidden
-    return {
-        name: value
-        for name, value in list(shell.user_ns.items())
-        if hidden.get(name, hidden) is not value
-        and not (name[0] == "_" and _IPYTHONS_OWN.fullmatch(name))
-    }
-
-
 class Rescue:
     def __init__(self, shell: HostShell, ledger: Ledger) -> None:
         self._shell, self._ledger = shell, ledger
-        self._folder = Path(os.environ[HOST_FOLDER], "snapshot")
+        self._folder = Workspace.of_this_kernel().snapshot
         self._surroundings = Surroundings(shell)
         self._surveyed: dict[str, Any] = {}
+        self._mesh: Any = None
         registrations.watch()
+        if hasattr(jax.sharding, "get_mesh"):
+            shell.events.register("post_execute", self._note_mesh)
 
     def survey(self, in_step_until: dict[str, int], suspect_code: str) -> dict[str, str | None]:
         """Each variable, with the reason if it cannot be kept.
@@ -62,23 +50,19 @@ class Rescue:
         """
         from tpunb.host.kernel import pickling
 
-        unsound = [self._ledger.after(hosts, count)[:1] for hosts, count in in_step_until.items()]
-        first_unsound = min((entries[0].serial for entries in unsound if entries), default=np.inf)
+        first_unsound = self._ledger.first_after(in_step_until)
         deadline = time.monotonic() + _DRAIN_S
         suspects = _names_set_by(self._shell.transform_cell(suspect_code))
 
         def check(is_suspect: bool, array: Any) -> None:
             if isinstance(array, jax.Array):
-                serial = getattr(array, "tpunb_serial", None)
-                if (serial or 0) >= first_unsound:
-                    raise _NotKept(_AFTER_DIVERGING)
-                if is_suspect and serial is None:
-                    raise _NotKept(_FROM_BAD_CELL)
-                if reason := array_store.unreadable(array, deadline):
+                if reason := array_store.unreadable(array, deadline, first_unsound):
                     raise _NotKept(reason)
+                if is_suspect and not hasattr(array, "tpunb_serial"):
+                    raise _NotKept(_FROM_BAD_CELL)
 
         reasons: dict[str, str | None] = {}
-        self._surveyed = user_variables(self._shell)
+        self._surveyed = self._shell.variables()
         for name, value in self._surveyed.items():
             reasons[name] = None
             try:
@@ -136,6 +120,11 @@ class Rescue:
         for name in forget:
             self._shell.user_ns.pop(name, None)
 
+    def _note_mesh(self) -> None:
+        """Only the cells' own thread can see what jax.set_mesh set."""
+        mesh = jax.sharding.get_mesh()
+        self._mesh = None if mesh.empty else mesh
+
     def _write(self, kept: dict[str, Any]) -> None:
         from tpunb.host.kernel import pickling
 
@@ -151,7 +140,7 @@ class Rescue:
         saved = {
             "process_index": jax.process_index(),
             "surroundings": self._surroundings.capture({module.__name__ for module in modules}),
-            "mesh": self._shell.mesh and dumps(self._shell.mesh),
+            "mesh": self._mesh and dumps(self._mesh),
             # One pickle keeps what variables share. The separate ones serve if it will not load.
             "together": dumps(kept),
             "alone": {name: dumps(value) for name, value in kept.items()},

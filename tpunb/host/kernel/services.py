@@ -7,26 +7,19 @@ import sys
 import threading
 from typing import Any
 
-import jax
-import numpy as np
-
-from tpunb.errors import TpunbError
 from tpunb.host.kernel.app import HostKernel
-from tpunb.host.kernel.device_memory import DeviceMemory
 from tpunb.host.kernel.guard import Guard
-from tpunb.host.kernel.rescue import user_variables
 from tpunb.host.kernel.tracebacks import describe_stack, name_place
-from tpunb.protocol.values import dump_value, load_value
+from tpunb.host.workspace import Workspace
 
 
 class Services:
     def __init__(self, kernel: HostKernel, guard: Guard) -> None:
         self._kernel, self._guard, self._ledger = kernel, guard, guard.ledger
-        self._namespace: dict[str, Any] = kernel.shell.user_ns
         self._interrupts = kernel.shell.interrupts
         self._reported_serial = 0
         self._reported_names: list[str] = []
-        self.device_memory = DeviceMemory().read
+        self.chip_of: dict[int, int] = {}
         self.hold, self.stop_at, self.position = guard.hold, guard.stop_at, guard.position
         self.ledger_summary = self._ledger.summary
 
@@ -37,12 +30,10 @@ class Services:
     def after_cell(self) -> dict[str, Any]:
         """Only what has changed, so that a short cell stays cheap."""
         self._guard.end_cell()
-        mesh = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
-        self._kernel.shell.mesh = None if mesh is None or mesh.empty else mesh
         news: dict[str, Any] = {}
         if self._ledger.serial != self._reported_serial:
             self._reported_serial, news["ledger"] = self._ledger.serial, self._ledger.summary()
-        if (names := list(user_variables(self._kernel.shell))) != self._reported_names:
+        if (names := list(self._kernel.shell.variables())) != self._reported_names:
             self._reported_names = news["names"] = names
         if (point := self._interrupts.stopped_at) and point.in_loop:
             place = name_place(point.filename, point.line, self._kernel.shell.compile)
@@ -64,21 +55,16 @@ class Services:
     def set_env(self, env: dict[str, str]) -> None:
         os.environ.update(env)
 
-    def push(self, values: bytes) -> None:
-        self._namespace.update(load_value(values))
+    def name_chips(self, by_device: dict[int, int]) -> None:
+        self.chip_of.update(by_device)
 
-    def pull(self, name: str) -> bytes:
-        if name not in self._namespace:
-            raise TpunbError(f"There is no variable {name!r}.", "Define it in a slice cell first.")
-        return dump_value(self._namespace[name], convert=_to_numpy)
+    def use_packages(self, modules: list[str]) -> list[str]:
+        """Returns those that were imported before, and so stay as they were until a restart."""
+        Workspace.of_this_kernel().extend_path()
+        return [name for name in modules if name in sys.modules]
 
-
-def _to_numpy(value: Any) -> Any:
-    if not isinstance(value, jax.Array):
-        return value
-    if not (value.is_fully_replicated or value.is_fully_addressable):
-        raise TpunbError(
-            "An array that is sharded across hosts cannot be pulled.",
-            "Gather it in a slice cell with multihost_utils.process_allgather(x, tiled=True).",
+    def comm_input(self, key: str, data: str, buffers: list[bytes]) -> None:
+        kernel = self._kernel
+        kernel.io_loop.add_callback(
+            kernel.session.comms.receive, kernel.comm_manager, key, data, buffers
         )
-    return np.asarray(value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import getpass
+import re
 import shutil
 import subprocess
 import sys
@@ -16,11 +17,15 @@ from IPython.core.error import StdinNotImplementedError
 from tpunb.host.kernel.interrupts import Interrupts
 from tpunb.host.kernel.tracebacks import CellCompiler, describe_exception
 
+_HISTORY = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|__\w+__|_exit_code")
+
 
 class HostShell(ZMQInteractiveShell):
     compile: CellCompiler
     interrupts: Interrupts
-    mesh: Any = None  # from jax.set_mesh, which only this thread can see
+    last_traceback: Any = None  # it holds the frames' arrays, so only until the next cell
+    debugger: Any = None
+    is_in_cell = False
     _error: dict[str, str] | None = None
 
     def __init__(self, **traits: Any) -> None:
@@ -32,12 +37,24 @@ class HostShell(ZMQInteractiveShell):
         sys.breakpointhook = _refuse_input
 
     def begin_cell(self, label: str, first_line: int) -> None:
-        self._error = None
+        self._error = self.last_traceback = self.debugger = self.last_execution_result = None
+        self.is_in_cell = True
         self.compile.label, self.compile.first_line = label, first_line
 
     def end_cell(self) -> dict[str, str] | None:
         getattr(self.history_manager, "outputs", {}).clear()  # IPython 9 keeps every display
+        self.is_in_cell = False
         return self._error
+
+    def variables(self) -> dict[str, Any]:
+        """Without IPython's own."""
+        hidden = self.user_ns_hidden
+        return {
+            name: value
+            for name, value in list(self.user_ns.items())
+            if hidden.get(name, hidden) is not value
+            and not (name[0] == "_" and _HISTORY.fullmatch(name))
+        }
 
     async def run_code(self, *arguments: Any, **options: Any) -> Any:
         try:
@@ -55,6 +72,9 @@ class HostShell(ZMQInteractiveShell):
         if error is not None:
             with contextlib.suppress(KeyboardInterrupt), self.interrupts:
                 self._error = describe_exception(error, traceback, self.compile)
+                self.last_traceback = traceback
+            if self._error and not self.is_in_cell:  # a widget's callback
+                print("{traceback}\n{name}: {message}".format(**self._error), file=sys.stderr)
 
     def showsyntaxerror(self, *_: Any, **__: Any) -> None:
         self.showtraceback()
@@ -79,5 +99,5 @@ class HostShell(ZMQInteractiveShell):
 def _refuse_input(*_: Any, **__: Any) -> NoReturn:
     raise StdinNotImplementedError(
         "A slice cell cannot read input: it runs on every host at once. Ask in a plain cell and "
-        "send the answer with tpunb.current().push(name=value), or forward a token with --env."
+        "send the answer with %tpu_push, or forward a token with --env."
     )

@@ -1,0 +1,69 @@
+"""What makes the slice feel like the notebook's own kernel."""
+
+
+def test_auto_sends_plain_cells_to_the_slice(notebook):
+    notebook.run("%tpu_auto on")
+    try:
+        assert notebook.run("jax.process_count()").text == "4\n"
+        assert "line 3\n      1 / 0" in notebook.fail("\nwhere = 'slice'\n1 / 0").error
+        assert "4\n" in notebook.run("%%time\nprint(jax.process_count())").text
+        assert notebook.run("%%local\nwhere = 'here'\n%time y = where\ny").text.endswith("'here'\n")
+        assert notebook.fail("%%local\n1 / 0").error_name == "ZeroDivisionError"
+        assert (
+            notebook.run("where").text == "'slice'\n"
+            and "local" in notebook.run("%tpu_status").text
+        )
+        assert "mesh.shape" in notebook.complete("mesh.sha")
+    finally:
+        notebook.run("%tpu_auto off")
+    assert notebook.run("where").text == "'here'\n"
+
+
+def test_a_background_cell_frees_the_notebook_and_help_still_answers(notebook, tmp_path):
+    gate = tmp_path / "gate"
+    first = notebook.start(
+        f"%%tpu --background -o done\nwhile not os.path.exists('{gate}'): time.sleep(0.05)\nprint('late'); done = 1"
+    )
+    assert "background" in notebook.finish().text
+    assert "y = x.sharding" in notebook.complete("%%tpu --hosts 0\nimport os\ny = x.shar")
+    assert "%tpu mesh" in notebook.complete("%tpu mes") and "mesh" not in notebook.complete("mes")
+    assert "Mesh" in notebook.inspect("%%tpu\nmesh") and "Mesh" in notebook.run("%%tpu\nmesh?").text
+    gate.touch()
+    assert notebook.output_of(first, until="has finished").stdout == "late\n"
+    assert notebook.run("%tpu_wait\ndone").text.endswith("1\n")
+
+    notebook.run("%%tpu --background\nfor step in range(10**9): float(x.sum())")
+    notebook.start("import time; time.sleep(1)\n%tpu_wait")
+    notebook.wait_for("Stop here stops it")
+    notebook.stop()
+    assert "Stopped on hosts 0-3" in notebook.finish().error
+    assert notebook.run("%tpu_wait").text.strip() == "No cell is running."
+
+
+def test_the_magics_complete_their_words(notebook):
+    assert notebook.complete("%tpu_slice 2x2x2 v5") == ["%tpu_slice 2x2x2 v5p"]
+    assert notebook.complete("%tpu_slice v6e 4x") == ["%tpu_slice v6e 4x4", "%tpu_slice v6e 4x8"]
+    assert notebook.complete("%%tpu --ba") == ["%%tpu --background"]
+    assert notebook.complete("%tpu_pull mes") == ["%tpu_pull mesh"]
+
+
+def test_a_post_mortem_on_the_host_that_raised(notebook):
+    notebook.fail(
+        "%%tpu\ndef f(n):\n    secret = n * 7\n    return jax.numpy.ones(2) @ np.ones(n)\nif me: f(me + 2 * (me > 1) + 1)"
+    )
+    typing = (
+        "commands = iter({}); get_ipython().kernel.raw_input = lambda _: next(commands)\n".format
+    )
+    text = notebook.run(typing(["secret", "n + 1", "up", "print(me)", "q"]) + "%tpu_debug").text
+    assert "->\t    return jax.numpy.ones(2)" in text and "35\n6\n" in text and text.endswith("2\n")
+    assert notebook.run(typing(["p secret", "c"]) + "%tpu_debug 3").text.endswith("42\n")
+    assert "no error to look at" in notebook.fail("%tpu_debug 0").error
+    assert "no error to look at" in notebook.fail("%tpu 1\n%tpu_debug 3").error
+
+
+def test_a_sharded_array_shows_which_chip_holds_which_part(notebook):
+    [shown] = notebook.run("%tpu x").displays
+    assert (
+        shown["text/html"].count("<td") == 16
+        and "[12:14, :]<br>chip 6 · host 1" in shown["text/html"]
+    )

@@ -1,0 +1,373 @@
+"""Kernels on the cluster that a Ray job keeps: what a slice and a driver have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from tpunb.client import job, registry
+from tpunb.client.cells import OnOutput, RunningCell
+from tpunb.client.connection import Call, Connection, SecretRefused
+from tpunb.client.growing import undo_growth
+from tpunb.client.options import Duration
+from tpunb.client.ownership import check_owner
+from tpunb.client.registry import SliceRecord
+from tpunb.client.requirements import install_request
+from tpunb.client.results import CellResult
+from tpunb.client.stages import follow_stages, print_long_waits
+from tpunb.client.transfers import OnProgress, Parcel
+from tpunb.clusters.slice_jobs import live_slice_jobs
+from tpunb.clusters.target import OnStage, Target
+from tpunb.errors import CellError, ClusterError, TpunbError, stopped
+from tpunb.hostsets import parse_hosts
+from tpunb.protocol import messages as m
+from tpunb.protocol import wire
+from tpunb.protocol.objects import Side
+from tpunb.units import format_bytes, parse_duration
+
+if TYPE_CHECKING:
+    from tpunb.client.syncing import SyncedFolder
+
+ANSWER_S = 10
+
+
+class Remote:
+    """Leaving a `with` block releases it."""
+
+    flag = ""  # what a magic needs on its line to mean this one
+
+    def __init__(self, target: Target, record: SliceRecord, driver_url: str) -> None:
+        self.name = record.name
+        self.cluster_name = target.name
+        self.job_id = record.job_id
+        self.hosts: list[m.HostInfo] = []  # by jax.process_index()
+        self._target, self._record, self._driver_url = target, record, driver_url
+        self._control = Connection(driver_url, wire.CONTROL, record, self._diagnose)
+        self._bulk = Connection(driver_url, wire.BULK, record, self._diagnose)
+        self._control.on_ended = self._on_ended
+        self._is_releasing = False
+        self.caveat: str | None = None  # what its holder should be warned of
+        self._overflow_path: str | None = None
+        self._background: RunningCell | None = None
+        self._synced: dict[Path, SyncedFolder] = {}
+        self._starts = 0
+        # Where this process's functions have their globals. The magics set the notebook's.
+        self.side = Side(vars(sys.modules["__main__"]), "cloudpickle")
+        self.on_progress: OnProgress | None = None  # of each transfer
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it is known to be gone. Unlike `is_held`, this asks nobody."""
+        return self._control.ended is not None
+
+    def is_held(self) -> bool:
+        """False once the slice has ended. One that cannot be reached may still be held."""
+        return not (self._control.ended or self._diagnose())
+
+    def run(
+        self,
+        code: str,
+        *,
+        hosts: str | int | Iterable[int] | None = None,
+        timeout: Duration | None = None,
+        on_output: OnOutput | None = None,
+        label: str | None = None,
+        first_line: int = 1,
+    ) -> CellResult:
+        """Runs `code` on every host, or on `hosts`. Raises CellError if any host raises.
+
+        `on_output` gets the merged output as it arrives. Tracebacks call the code `label`, and
+        count its lines from `first_line`.
+        """
+        cell = self._prepare(code, hosts, timeout, label, first_line)
+        cell.on_output = on_output
+        return self._await(cell)
+
+    def start(
+        self,
+        code: str,
+        *,
+        hosts: str | int | Iterable[int] | None = None,
+        timeout: Duration | None = None,
+        label: str | None = None,
+        first_line: int = 1,
+        follow: Callable[[RunningCell], None] = RunningCell.follow_in_background,
+    ) -> RunningCell:
+        """As `run`, but returns at once. `follow` must call the cell's `follow_in_background`."""
+        cell = self._background = self._prepare(code, hosts, timeout, label, first_line)
+        follow(cell)
+        return cell
+
+    def wait(self) -> CellResult | None:
+        """Joins the cell that was started last or is still running. None if there is none."""
+        self.rejoin()
+        cell, self._background = self._background, None
+        return self._await(cell) if cell else None
+
+    def rejoin(self) -> tuple[RunningCell, m.LatestCell] | None:
+        """A cell that this process is not following, and whose end no client has seen."""
+        if self._background and not self._background.done:
+            return None
+        self._control.acknowledge()
+        if not (latest := self.status().latest_cell):
+            return None
+        # A connection of its own, since it starts from earlier events.
+        connection = Connection(
+            self._driver_url, wire.CONTROL, self._record, self._diagnose, latest.unseen_from
+        )
+        self._background = RunningCell(connection, Call(m.Join(), latest.request), latest.run)
+        return self._background, latest
+
+    def stacks(self) -> dict[int, str]:
+        """Where each host's cell is now, even if it hangs. Empty text for an idle host."""
+        reply = self._control.ask(m.GetStacks(), ANSWER_S)
+        assert isinstance(reply, m.Stacks)
+        return reply.by_host
+
+    def _await(self, cell: RunningCell) -> CellResult:
+        try:
+            return cell.wait()
+        finally:
+            self._overflow_path = cell.overflow_path or self._overflow_path
+
+    def _prepare(
+        self,
+        code: str,
+        hosts: str | int | Iterable[int] | None,
+        timeout: Duration | None,
+        label: str | None,
+        first_line: int,
+    ) -> RunningCell:
+        if (size := len(code.encode(errors="backslashreplace"))) > wire.MAX_CODE_BYTES:
+            raise CellError(
+                f"The cell is {format_bytes(size)}, over the limit of "
+                f"{format_bytes(wire.MAX_CODE_BYTES)}.",
+                "Send data with push, not as source text.",
+            )
+        timeout_s = None
+        if timeout is not None:
+            timeout_s = parse_duration(timeout, "--timeout", bare_is_seconds=True)
+            if timeout_s == 0:
+                raise TpunbError(
+                    "--timeout 0 would stop the cell at once.", "Leave it out for none."
+                )
+        request = m.Run(
+            code=code,
+            hosts=None if hosts is None else parse_hosts(hosts, len(self.hosts)),
+            timeout_s=timeout_s,
+            label=label,
+            first_line=first_line,
+        )
+        for folder in self._synced.values():
+            folder.ship_changes(self._parcel)
+        return RunningCell(self._control, Call(request), request)
+
+    def push(self, /, **values: Any) -> None:
+        """Sets variables on every host."""
+        self._push(values)
+
+    def scatter(self, /, **values: Any) -> None:
+        """Gives host N item N of each value."""
+        self._push(values, scatter=True)
+
+    def push_sharded(self, sharding: str, /, **values: Any) -> None:
+        """Makes global arrays. `sharding` is evaluated on the hosts, which get only their parts."""
+        self._push(values, sharding=sharding)
+
+    def pull(self, name: str, host: str | int | Iterable[int] | None = None) -> Any:
+        """A variable's value, or a PerHost if it differs between the hosts."""
+        from tpunb.client.pulling import pull_variable
+
+        wanted = parse_hosts("all" if host is None else host, len(self.hosts))
+        is_whole = host is None or self.status().state != "host lost"
+        with self._parcel() as parcel:
+            asked = range(len(self.hosts)) if is_whole else wanted
+            variables = pull_variable(parcel, name, self.side, asked, wanted)
+        value = variables.pop(name)
+        self.side.namespace.update(variables)  # what a pulled function reads, if it is missing
+        return value
+
+    def sync(self, path: str | os.PathLike[str] = ".") -> int:
+        """Ships a folder, and from now on its changes before each cell. Returns the files sent."""
+        from tpunb.client.syncing import SyncedFolder
+
+        folder = SyncedFolder(path)
+        sent = folder.ship_changes(self._parcel)
+        self._synced[folder.root] = folder
+        return sent
+
+    @property
+    def synced(self) -> list[Path]:
+        return list(self._synced)
+
+    def unsync(self, path: str | os.PathLike[str] | None = None) -> None:
+        """Stops shipping one folder's changes, or all. The hosts keep what they have."""
+        for root in self.synced if path is None else [Path(os.path.abspath(path))]:
+            self._synced.pop(root, None)
+
+    def fetch(
+        self,
+        path: str | os.PathLike[str],
+        to: str | os.PathLike[str] = ".",
+        *,
+        hosts: str | int | Iterable[int] | None = None,
+        overwrite: bool = False,
+    ) -> list[Path]:
+        """Copies a file, a folder or a glob from the hosts. Returns the files written."""
+        from tpunb.client.fetching import fetch_files
+
+        chosen = parse_hosts("all" if hosts is None else hosts, len(self.hosts))
+        with self._parcel() as parcel:
+            return fetch_files(parcel, os.fspath(path), chosen, Path(to).expanduser(), overwrite)
+
+    def pip(self, *arguments: str, on_stage: OnStage | None = None) -> m.Installed:
+        """Takes what `pip install` does. Its `stale` modules need a restart to change."""
+        call = Call(install_request(arguments))
+        for folder in self._synced.values():
+            folder.ship_changes(self._parcel)
+        try:
+            return follow_stages(self._control.send(call), on_stage or print_long_waits())
+        except KeyboardInterrupt:
+            self._control.ask(m.Interrupt(request=call.id), ANSWER_S)
+            raise stopped("Stopped. Nothing was installed.") from None
+
+    def ask(self, request: m.RequestBody, timeout_s: float = float("inf")) -> Any:
+        """For the magics: the value that the driver or a kernel answers with."""
+        return getattr(self._control.ask(request, timeout_s), "value", None)
+
+    def relay_comms(self, on_comm: Callable[[m.Comm], None]) -> Callable[[m.CommInput], object]:
+        """For the magics: connects the hosts' widgets. Returns the way back."""
+        self._control.on_comm = on_comm
+        return lambda message: self._control.send(Call(message))
+
+    def save_overflow(self, path: str | os.PathLike[str]) -> Path:
+        """Copies here the output that the latest cell to pass the limit did not show."""
+        if self._overflow_path is None:
+            raise TpunbError("No cell's output has passed the limit.")
+        with contextlib.ExitStack() as stack:
+            file = None
+            while True:
+                offset = file.tell() if file else 0
+                chunk = self._transfer(m.ReadOverflow(path=self._overflow_path, offset=offset))
+                assert isinstance(chunk, m.Chunk)
+                file = file or stack.enter_context(open(path, "wb"))
+                if not file.write(chunk.data):
+                    return Path(path)
+
+    def status(self) -> m.Status:
+        """Does not count as activity."""
+        status = self._control.ask(m.GetStatus(), ANSWER_S)
+        assert isinstance(status, m.Status)
+        self._note(status)
+        return status
+
+    def restart(self, *, clear: bool = False, on_stage: OnStage | None = None) -> m.Restored:
+        """Fresh kernels on the same slice. Returns what was `kept`, and what was `lost` and why."""
+        call, is_waiting = Call(m.Restart(keep=not clear)), False
+
+        def watch(name: str, detail: str) -> None:
+            nonlocal is_waiting
+            is_waiting = name.startswith("Waiting")
+            report(name, detail)
+
+        report = self._watching(on_stage or print_long_waits())
+        self._background = None
+        try:
+            status = follow_stages(self._control.send(call), watch)
+        except KeyboardInterrupt:
+            if not is_waiting:
+                raise stopped("The restart goes on, and the next cell will wait for it.") from None
+            self._control.ask(m.Interrupt(request=call.id), ANSWER_S)
+            raise stopped("Stopped waiting for a slice. %tpu_restart tries again.") from None
+        self._note(status)
+        assert status.restored is not None
+        return status.restored
+
+    def release(self) -> None:
+        """Gives the slice back and waits until its chips are free. Twice is harmless."""
+        self._is_releasing = True
+        if not self._control.ended:
+            # The driver answers by ending, which raises. If it cannot be asked, Ray ends it.
+            try:
+                self._control.ask(m.Release(), ANSWER_S)
+            except SecretRefused:
+                self._check_still_mine()
+            except TpunbError:
+                pass
+        if (api := self._target.api()) and not (
+            self._control.ended and job.wait_for_end(api, self.job_id)
+        ):
+            job.stop(api, self.job_id)
+        registry.forget(self._record)
+        undo_growth(self._target)
+        self.detach()
+        self._control.ended = self._control.ended or job.ended_error(
+            self._record, "it was released"
+        )
+
+    def detach(self) -> None:
+        """Disconnects and leaves the slice held."""
+        self._control.close()
+        self._bulk.close()
+
+    def _follow(self, request: m.Reserve, on_stage: OnStage) -> None:
+        self._note(follow_stages(self._control.send(Call(request)), self._watching(on_stage)))
+
+    def _watching(self, on_stage: OnStage) -> OnStage:
+        return on_stage
+
+    def _note(self, status: m.Status) -> None:
+        if status.starts != self._starts:
+            for folder in self._synced.values():
+                folder.forget()
+        self.hosts, self._starts = status.hosts, status.starts
+
+    def _push(self, values: dict[str, Any], **how: Any) -> None:
+        from tpunb.client.pushing import push_variables
+
+        for folder in self._synced.values():  # an object's class may be in one
+            folder.ship_changes(self._parcel)
+        with self._parcel() as parcel:
+            push_variables(parcel, values, self.side, self.hosts, **how)
+
+    def _parcel(self) -> Parcel:
+        if self._control.ended:
+            raise self._control.ended.with_traceback(None)
+        return Parcel(self._bulk, self.on_progress)
+
+    def _on_ended(self, _reason: str) -> None:
+        def tidy() -> None:
+            with contextlib.suppress(TpunbError):
+                if (api := self._target.api()) and job.wait_for_end(api, self.job_id):
+                    undo_growth(self._target)
+
+        if not self._is_releasing and self._target.name != "local":
+            threading.Thread(target=tidy, name="tpunb-shrink", daemon=True).start()
+
+    def _check_still_mine(self) -> None:
+        api = self._target.api()
+        for found in live_slice_jobs(api.jobs() if api else []):
+            if found.job_id == self.job_id:
+                check_owner(found, False, "release it")
+
+    def _transfer(self, request: m.RequestBody) -> m.Reply:
+        if self._control.ended:
+            raise self._control.ended.with_traceback(None)
+        return self._bulk.ask(request)
+
+    def _diagnose(self) -> TpunbError | None:
+        try:
+            return job.why_gone(self._target, self._record)
+        except ClusterError:
+            return None

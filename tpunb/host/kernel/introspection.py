@@ -1,0 +1,93 @@
+"""Completion, help and the post-mortem. They run on the side thread, so a busy cell is no bar."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pdb
+import threading
+from typing import Any
+
+from IPython.core.completer import provisionalcompleter
+from IPython.utils.tokenutil import token_at_cursor
+
+from tpunb.errors import TpunbError
+from tpunb.host.kernel.libraries import library_of
+from tpunb.host.kernel.shell import HostShell
+
+_MOST_COMPLETIONS = 500
+_RESUMING = {
+    "c",
+    "cont",
+    "continue",
+    "s",
+    "step",
+    "n",
+    "next",
+    "r",
+    "return",
+    "unt",
+    "until",
+    "j",
+    "jump",
+}
+_NEEDS_A_TERMINAL = {"interact", "debug", "commands", "run", "restart"}
+
+
+class Introspection:
+    def __init__(self, shell: HostShell, counted_threads: set[int]) -> None:
+        self._shell, self._counted_threads = shell, counted_threads
+        self._completing = threading.Lock()
+        shell.Completer.use_jedi = False  # it takes seconds on JAX
+
+    def complete(self, code: str, cursor: int) -> list[tuple[int, str, str]]:
+        with self._completing, provisionalcompleter():
+            found = list(self._shell.Completer.completions(code, cursor))[:_MOST_COMPLETIONS]
+        return [(completion.start, completion.text, completion.type or "") for completion in found]
+
+    def inspect(self, code: str, cursor: int, detail: int) -> str | None:
+        with contextlib.suppress(KeyError):
+            name = token_at_cursor(code, cursor)
+            return str(self._shell.object_inspect_mime(name, detail)["text/plain"])
+        return None
+
+    def debug(self, command: str | None) -> str | None:
+        """What one pdb command prints. None as the command opens it, and as the answer ends it."""
+        shell, printed = self._shell, io.StringIO()
+        if shell.last_traceback is None:
+            raise TpunbError(
+                "There is no error to look at.", "One is kept until the next cell starts."
+            )
+        if command is None:
+            shell.debugger = _open(shell.last_traceback)
+            command = "list"
+        word = (command.split() or [""])[0]
+        if word in ("q", "quit", "exit") or command.strip() in _RESUMING:
+            return None
+        if word in _NEEDS_A_TERMINAL:
+            return f"{word} does not work here. Type any expression or statement.\n"
+        shell.debugger.stdout = printed
+        if word in _RESUMING:  # as in `n + 1`: nothing can be resumed, so it is a variable
+            command = f"!{command}"
+        self._counted_threads.add(threading.get_ident())  # a collective here would be a stray one
+        try:
+            with contextlib.redirect_stdout(printed):
+                shell.debugger.onecmd(command)
+        finally:
+            self._counted_threads.discard(threading.get_ident())
+        return printed.getvalue()
+
+
+def _open(traceback: Any) -> pdb.Pdb:
+    debugger = pdb.Pdb(stdin=io.StringIO(), stdout=io.StringIO(), nosigint=True, readrc=False)
+    debugger.reset()
+    debugger.setup(None, traceback)
+    own = [
+        n for n, (frame, _) in enumerate(debugger.stack) if not library_of(frame.f_code.co_filename)
+    ]
+    if own:
+        debugger.stack = debugger.stack[own[0] :]
+        debugger.curindex = len(debugger.stack) - 1
+        if depth := debugger.curindex - (own[-1] - own[0]):
+            debugger.onecmd(f"up {depth}")
+    return debugger

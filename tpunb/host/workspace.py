@@ -1,0 +1,55 @@
+"""A host's folder for one slice. It outlives each kernel, and goes with the slice."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+_FOLDER_VARIABLE = "TPUNB_HOST_FOLDER"
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.work = self.folder / "work"  # where cells run, and synced files land
+        self.snapshot = self.folder / "snapshot"
+        self.packages = self.folder / "packages"  # a numbered folder for each install
+        self._synced = self.folder / "synced.json"
+
+    @classmethod
+    def of_this_kernel(cls) -> Workspace:
+        return cls(Path(os.environ[_FOLDER_VARIABLE]))
+
+    def environment(self, env: dict[str, str]) -> dict[str, str]:
+        """`env`, with the installed packages first on its paths."""
+        layers = self.layers()
+        paths = {"PYTHONPATH": layers, "PATH": [layer / "bin" for layer in layers]}
+        joined = {
+            n: os.pathsep.join(filter(None, [*map(str, p), env.get(n)])) for n, p in paths.items()
+        }
+        return {**env, **joined, _FOLDER_VARIABLE: str(self.folder)}
+
+    def layers(self) -> list[Path]:
+        """Newest first, so that a later install overrides an earlier one."""
+        return sorted(self.packages.glob("[0-9]*"), key=lambda layer: -int(layer.name))
+
+    def synced(self) -> dict[str, Any]:
+        return dict(json.loads(self._synced.read_text())) if self._synced.exists() else {}
+
+    def note_synced(self, source: str, state: dict[str, Any]) -> None:
+        self._synced.write_text(json.dumps({**self.synced(), source: state}))
+
+    def extend_path(self) -> None:
+        """In a kernel: makes what has been synced or installed importable."""
+        roots = [self.work / state["import_root"] for state in self.synced().values()]
+        for folder in map(str, [*reversed(self.layers()), *roots]):
+            if folder not in sys.path:
+                sys.path.insert(0, folder)
+        for folder in (str(layer / "bin") for layer in reversed(self.layers())):
+            if folder not in os.get_exec_path():
+                os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+        importlib.invalidate_caches()

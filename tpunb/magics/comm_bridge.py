@@ -1,0 +1,44 @@
+"""Stands between the browser and the widgets that slice cells make."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import comm
+
+from tpunb.client.remote import Remote
+from tpunb.protocol import messages as m
+
+
+class CommBridge:
+    def __init__(self, remote: Remote) -> None:
+        self._comms: dict[str, Any] = {}
+        self._send = remote.relay_comms(self._to_browser)
+
+    def _to_browser(self, event: m.Comm) -> None:
+        content = json.loads(event.content)
+        comm_id = content["comm_id"]
+        message = {
+            "data": content["data"],
+            "metadata": content["metadata"],
+            "buffers": event.buffers,
+        }
+        if event.kind == "comm_open":
+            opened = comm.create_comm(
+                target_name=content["target_name"], comm_id=comm_id, **message
+            )
+            opened.on_msg(self._to_hosts)
+            self._comms[comm_id] = opened
+        elif comm_id in self._comms and event.kind == "comm_msg":
+            self._comms[comm_id].send(**message)
+        elif comm_id in self._comms:
+            self._comms.pop(comm_id).close(**message)
+
+    def _to_hosts(self, message: Any) -> None:
+        content, buffers = message["content"], list(map(bytes, message["buffers"]))
+        self._send(
+            m.CommInput(
+                comm_id=content["comm_id"], data=json.dumps(content["data"]), buffers=buffers
+            )
+        )

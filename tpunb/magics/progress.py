@@ -1,0 +1,43 @@
+"""Shows a transfer that takes long enough to be noticed."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from tpunb.magics.live_text import LiveText
+from tpunb.magics.outlet import Outlet
+from tpunb.units import format_bytes
+
+if TYPE_CHECKING:
+    from tpunb.client.remote import Remote
+
+_REDRAW_S = 0.25
+_LARGE_BYTES = 32 << 20
+_WIDTH = 24
+
+
+@contextlib.contextmanager
+def showing_progress(shell: InteractiveShell, remote: Remote, what: str) -> Iterator[None]:
+    line, started = LiveText(Outlet(shell)), time.monotonic()
+    draw_at = started + _REDRAW_S
+
+    def on_progress(done: int, total: int) -> None:
+        nonlocal draw_at
+        if (now := time.monotonic()) > draw_at or (
+            done == total and (total > _LARGE_BYTES or line.text)
+        ):
+            draw_at, filled = now + _REDRAW_S, _WIDTH * done // total
+            rate = format_bytes(done / (now - started))
+            bar = "█" * filled + "·" * (_WIDTH - filled)
+            line.show(f"{what} {bar} {format_bytes(done)} of {format_bytes(total)}, {rate}/s")
+
+    remote.on_progress = on_progress
+    try:
+        yield
+    finally:
+        remote.on_progress = None

@@ -1,0 +1,29 @@
+"""Finds the slice or the driver that a magic is for, and joins it to this notebook."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from tpunb.client.current import current_remote
+
+if TYPE_CHECKING:
+    from tpunb.client.remote import Remote
+
+_joined: weakref.WeakSet[Remote] = weakref.WeakSet()
+
+
+def remote_for(shell: InteractiveShell, driver: bool = False) -> Remote:
+    return join(shell, current_remote(driver))
+
+
+def join(shell: InteractiveShell, remote: Remote) -> Remote:
+    if remote not in _joined:
+        from tpunb.magics.comm_bridge import CommBridge
+
+        _joined.add(remote)
+        remote.side.namespace = shell.user_ns
+        CommBridge(remote)
+    return remote

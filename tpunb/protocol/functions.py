@@ -1,0 +1,78 @@
+"""Pickles a notebook's functions so that they live in the namespace that receives them.
+
+cloudpickle alone would freeze a copy of their globals, and its bytecode suits only one Python.
+"""
+
+from __future__ import annotations
+
+import ast
+import dis
+import linecache
+import types
+from collections.abc import Iterator
+from typing import Any
+
+_FIELDS = (
+    *("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"),
+    *("__defaults__", "__kwdefaults__", "__dict__"),
+)
+
+
+def reduce_function(function: types.FunctionType) -> tuple[Any, ...]:
+    """The pickler must treat its globals as a persistent object."""
+    cells = function.__closure__ or ()
+    fields = {name: getattr(function, name) for name in _FIELDS}
+    arguments = (function.__code__, function.__globals__, len(cells))
+    return _make_function, arguments, (fields, cells), None, None, _fill_function
+
+
+def reduce_code_to_source(code: types.CodeType) -> tuple[Any, ...]:
+    """For another Python version, which compiles the cell again and picks this function out."""
+    source = "".join(linecache.getlines(code.co_filename))
+    place = (code.co_filename, code.co_name, code.co_firstlineno, code.co_freevars)
+    if not (candidates := _compiled_at(source, *place)):
+        raise TypeError(f"the two sides run different Pythons, and {code.co_name} has no source")
+    # Lambdas can share a line.
+    alike = [(c.co_code, c.co_consts, c.co_names) for c in (code, *candidates)]
+    return _recompile, (source, place, alike[1:].index(alike[0]) if candidates[1:] else 0)
+
+
+def global_names(code: types.CodeType) -> set[str]:
+    steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+    return {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+
+
+def _recompile(source: str, place: tuple[str, str, int, tuple[str, ...]], number: int) -> Any:
+    linecache.cache[place[0]] = (len(source), None, source.splitlines(keepends=True), place[0])
+    return _compiled_at(source, *place)[number]
+
+
+def _compiled_at(
+    source: str, filename: str, name: str, line: int, free: tuple[str, ...]
+) -> list[types.CodeType]:
+    cell = compile(source, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    wanted = (name, line, free)
+    return [c for c in _nested(cell) if (c.co_name, c.co_firstlineno, c.co_freevars) == wanted]
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+def _make_function(code: types.CodeType, namespace: dict[str, Any], cell_count: int) -> Any:
+    cells = tuple(types.CellType() for _ in range(cell_count))  # filled later: one may hold it
+    return types.FunctionType(code, namespace, closure=cells or None)
+
+
+def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], Any]) -> None:
+    fields, cells = state
+    for name, value in fields.items():
+        setattr(function, name, value)
+    for own, saved in zip(function.__closure__ or (), cells, strict=True):
+        try:
+            own.cell_contents = saved.cell_contents
+        except ValueError:  # it was never assigned
+            continue

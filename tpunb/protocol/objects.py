@@ -1,0 +1,114 @@
+"""Pickles what is neither plain data nor an array, with its arrays left outside the pickle."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import io
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any
+
+from tpunb.protocol import functions
+
+
+@dataclasses.dataclass
+class Side:
+    """One end of a transfer: the notebook, or a kernel on the cluster."""
+
+    namespace: dict[str, Any]
+    cloudpickle: str  # the module's name, since hosts have only Ray's copy
+    # The variables that came along with a function, which may be replaced when it comes again.
+    brought: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+def dumps(
+    value: Any, side: Side, same_python: bool, outside: Callable[[Any], Any], used: set[str]
+) -> bytes:
+    """`outside` gives a reference for an array. `used` gains the globals that functions read."""
+
+    class Pickler(importlib.import_module(side.cloudpickle).CloudPickler):  # type: ignore[misc]
+        def persistent_id(self, item: Any) -> Any:
+            return "namespace" if item is side.namespace else outside(item)
+
+        def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, types.FunctionType) and item.__globals__ is side.namespace:
+                used.update(functions.global_names(item.__code__))
+                return functions.reduce_function(item)
+            if isinstance(item, io.IOBase) and not isinstance(item, io.StringIO | io.BytesIO):
+                raise TypeError("it holds an open file")
+            if not same_python and isinstance(item, types.CodeType):
+                return functions.reduce_code_to_source(item)
+            if not same_python and isinstance(item, type) and _is_own_dataclass(item):
+                return _reduce_dataclass(item)
+            return super().reducer_override(item)
+
+    file = io.BytesIO()
+    Pickler(file, protocol=5).dump(value)
+    return file.getvalue()
+
+
+def loads(data: bytes, side: Side, inside: Callable[[Any], Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, reference: Any) -> Any:
+            return side.namespace if reference == "namespace" else inside(reference)
+
+        def find_class(self, module: str, name: str) -> Any:
+            if module.removeprefix("ray.").startswith("cloudpickle."):
+                module = f"{side.cloudpickle}.cloudpickle"
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def _is_own_dataclass(cls: type) -> bool:
+    return cls.__module__ == "__main__" and "__dataclass_params__" in vars(cls)
+
+
+def _reduce_dataclass(cls: Any) -> tuple[Any, ...]:
+    """Its generated methods have no source, so the other Python generates its own."""
+    fields = [
+        (
+            field.name,
+            {
+                n: v
+                for n in ("default", "default_factory", "init", "repr", "compare", "kw_only")
+                if (v := getattr(field, n)) is not dataclasses.MISSING
+            },
+        )
+        for field in dataclasses.fields(cls)
+    ]
+    written = {
+        name: member
+        for name, member in vars(cls).items()
+        if name not in dict(fields) and (not name.startswith("__") or _is_written(member))
+    }
+    options = {name: getattr(cls.__dataclass_params__, name) for name in ("eq", "order", "frozen")}
+    return (
+        _make_dataclass,
+        (cls.__name__, fields, cls.__bases__, options, "__post_init__" in written),
+        written,
+        None,
+        None,
+        _add_members,
+    )
+
+
+def _is_written(member: Any) -> bool:
+    return getattr(member, "__globals__", {}).get("__name__") == "__main__" and (
+        member.__code__.co_filename != "<string>"
+    )
+
+
+def _make_dataclass(name: str, fields: Any, bases: Any, options: Any, has_post_init: bool) -> type:
+    specs = [(field, Any, dataclasses.field(**settings)) for field, settings in fields]
+    early = {"__post_init__": None} if has_post_init else {}  # or __init__ would not call it
+    cls = dataclasses.make_dataclass(name, specs, bases=bases, namespace=early, **options)
+    cls.__module__ = "__main__"
+    return cls
+
+
+def _add_members(cls: type, members: dict[str, Any]) -> None:
+    for name, member in members.items():
+        setattr(cls, name, member)
