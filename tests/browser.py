@@ -73,21 +73,28 @@ class NotebookPage:
         self.path = folder / name
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.path)
         self.page = browser.new_page(**{"viewport": {"width": 1280, "height": 1500}, **context})
-        self.problems = []
-        self.page.on("pageerror", lambda error: self.problems.append(str(error)))
+        self._errors = []
+        self.page.on("pageerror", lambda error: self._errors.append(str(error)))
         self.page.on("console", self._note_error)
         self.page.on(
             "request",
             lambda r: (
-                re.match(r"http://127\.0\.0\.1|blob:|data:", r.url) or self.problems.append(r.url)
+                re.match(r"http://127\.0\.0\.1|blob:|data:", r.url) or self._errors.append(r.url)
             ),
         )
         self.page.goto(f"{url}{app}/{name}?token={TOKEN}" + "&reset" * app.startswith("lab"))
         self.wait_until_idle()
+        self._errors_on_loading = set(self._errors)
+
+    @property
+    def problems(self):
+        """Console errors and outside requests, except what Jupyter logs as any page loads."""
+        own = [error for error in self._errors if "tpunb" in error]
+        return own + [error for error in self._errors if error not in self._errors_on_loading]
 
     def _note_error(self, message):
         if message.type == "error":
-            self.problems.append(f"{message.text} at {message.location['url']}")
+            self._errors.append(message.text.splitlines()[0])
 
     def wait_until_idle(self):
         self.page.wait_for_function(

@@ -108,6 +108,7 @@ class Notebook:
     def start(self, code):
         self._id = self.client.execute(code, stop_on_error=False)
         self._cell, self._clear_next = CellOutput(), False
+        return self._id
 
     def finish(self):
         return self.read_until(lambda cell: cell.done)
@@ -126,6 +127,22 @@ class Notebook:
             if message["parent_header"].get("msg_id") == self._id:
                 self._apply(message["msg_type"], message["content"])
         return self._cell
+
+    def complete(self, code):
+        reply = self.client.complete(code, reply=True, timeout=60)["content"]
+        return [
+            code[: reply["cursor_start"]].rpartition("\n")[2] + match for match in reply["matches"]
+        ]
+
+    def inspect(self, code):
+        return self.client.inspect(code, reply=True, timeout=60)["content"]["data"].get(
+            "text/plain", ""
+        )
+
+    def output_of(self, request_id, until):
+        """What goes on arriving for a cell that has ended."""
+        self._id, self._cell = request_id, CellOutput()
+        return self.read_until(lambda cell: until in cell.text)
 
     def stop(self):
         self.manager.interrupt_kernel()

@@ -153,3 +153,21 @@ def test_finding_cancelling_errors_and_closing(open_notebook):
     assert notebook.problems == []
     notebook.shut_down_kernel()
     page.close()
+
+
+def test_a_widget_from_a_slice_cell_shows_once_and_moves_on_every_host(open_notebook):
+    made = "%%tpu\nimport ipywidgets\nseen = []\n@ipywidgets.interact(n=(0, 4))\ndef show(n):\n    seen.append(n)\n    print('square', n * n)"
+    notebook = open_notebook(
+        "slider.ipynb", ["%load_ext tpunb\n%tpu_slice 2x2x2 v4", made, "%tpu seen", "%tpu_release"]
+    )
+    notebook.run(0)
+    notebook.run(1)
+    expect(notebook.cell(1).locator(".widget-output")).to_have_text("square 4")
+    notebook.cell(1).locator(".noUi-handle").press("ArrowRight")
+    expect(notebook.cell(1).locator(".widget-output")).to_have_text("square 9")
+    notebook.run(2)
+    expect(notebook.cell(2).locator(".jp-OutputArea-output")).to_have_text("[2, 3]")
+    notebook.run(3)
+    assert notebook.problems == []
+    notebook.shut_down_kernel()
+    notebook.page.close()

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import tpunb
-from tests.helpers import PRELUDE, eventually, execute_tutorial
+from tests.helpers import PRELUDE, Notebook, eventually, execute_tutorial
 
 
 def test_the_first_tutorial_runs_unchanged(oldest, tmp_path):
@@ -52,3 +52,32 @@ def test_the_guard_and_a_restart_work(oldest):
         code = "float(total(x) + last), weak.weak_type, jax.random.key_data(key).tolist()"
         assert held.run(code).hosts[2].value == "(65280.0, True, [0, 1])"
         assert eventually(lambda: held.metrics()[0]["live_array_bytes"])
+
+
+def test_functions_classes_and_arrays_cross_between_pythons(oldest):
+    notebook = Notebook(env={**os.environ, "TPUNB_CLUSTER": oldest.url})
+    notebook.run("""%tpu_slice 4x4 v6e
+import dataclasses, numpy as np
+offset = np.arange(3)
+@dataclasses.dataclass(frozen=True)
+class Config:
+    width: int = 2
+    def area(self): return self.width ** 2
+class Base:
+    def name(self): return "base"
+class Model(Base):
+    def name(self): return super().name() + "!"
+def shift(by):
+    return lambda x: x + by + offset, lambda x: -x
+config, (f, g), model = Config(3), shift(10), Model()
+exec("def hidden(): pass")
+%tpu_push config f g model""")
+    assert (
+        notebook.run("%tpu config.area(), f(1).tolist(), g(1), model.name()").text
+        == "(9, [11, 12, 13], -1, 'base!')\n"
+    )
+    notebook.run("%%tpu -o twice\ndef twice(n): return 2 * n")
+    assert notebook.run("twice(4)").text == "8\n"
+    assert "different Pythons, and hidden has no source" in notebook.fail("%tpu_push hidden").error
+    notebook.run("%tpu_release")
+    notebook.close()

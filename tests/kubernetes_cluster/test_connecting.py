@@ -4,6 +4,7 @@ import os
 import shlex
 import socket
 import threading
+from urllib.parse import urljoin
 
 import pytest
 import requests
@@ -149,7 +150,7 @@ def test_the_dashboard_link_logs_in_once_and_holds_no_token(kube):
         with requests.Session() as browser:
             page = browser.get(link)
             assert "Ray Dashboard" in page.text
-            assert browser.get(f"{page.url}api/jobs/").status_code == status
+            assert browser.get(urljoin(page.url, "/api/jobs/")).status_code == status
 
 
 def test_the_tunnel_echoes_both_ways_at_once_on_a_high_descriptor_and_after_a_half_close(kube):

@@ -158,3 +158,24 @@ def test_what_passes_the_limits_is_all_in_the_file():
     assert shown.text + limit.path.read_text() == text + f"{plot.bundle}\n" * 2
     assert limit.apply([Clear(wait=True), plot]) == [Clear(wait=True), plot]
     folder.remove()
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 2), st.text("ab\n", max_size=6), st.floats(0, 0.5), st.booleans())
+    )
+)
+def test_each_hosts_text_comes_out_whole_whichever_way_it_is_merged(writes):
+    transcript, now, pieces = Transcript(range(3), DisplayIds()), 0.0, []
+    expected = ["", "", ""]
+    for host, text, pause, is_common in writes:
+        for writer in range(3) if is_common else [host]:
+            transcript.add(writer, ["text", "stdout", text], now)
+            expected[writer] += text
+        pieces += transcript.drain(now := now + pause)
+    for host in range(3):
+        transcript.finish(host, now)
+    texts = [piece for piece in pieces + transcript.drain(now) if isinstance(piece, Text)]
+    assert [
+        "".join(piece.text for piece in texts if host in piece.hosts) for host in range(3)
+    ] == expected

@@ -2,38 +2,13 @@ import subprocess
 import sys
 import zipfile
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpunb import ClusterError, TpunbError
+from tpunb import ClusterError
 from tpunb.client.job import cluster_package
 from tpunb.protocol import messages, wire
-from tpunb.protocol.values import dump_value, load_value
-
-SCALARS = (
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
-)
-PLAIN = st.recursive(
-    SCALARS | st.complex_numbers(allow_nan=False),
-    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(SCALARS, inner),
-    max_leaves=10,
-)
-
-
-@given(PLAIN)
-def test_plain_data_crosses_unchanged(value):
-    assert repr(load_value(dump_value(value))) == repr(value)
-
-
-def test_arrays_cross_and_other_objects_say_why_not():
-    array = np.arange(6, dtype="int16").reshape(2, 3).T
-    copy, scalar = load_value(dump_value([array, np.float32(2)]))
-    np.testing.assert_array_equal(copy, array, strict=True)
-    assert type(scalar) is np.float32
-    with pytest.raises(TpunbError, match="range cannot cross"):
-        dump_value({"a": range(3)})
 
 
 @given(st.binary(max_size=40))

@@ -86,7 +86,9 @@ def _make_plan(name: str, listings: Mapping[int, bytes], owners: Sequence[int]) 
                     [(tuple((0, n) for n in shape), *whole)],
                 )
             keys.append(key)
-            for bounds, piece, part_digest in parts if whole is None or host in owners else ():
+            if whole is not None and host not in owners:
+                continue
+            for bounds, piece, part_digest in parts or ():
                 first = plan.parts.setdefault(key, {}).setdefault(
                     bounds, _Source(host, piece, part_digest)
                 )

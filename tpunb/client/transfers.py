@@ -59,7 +59,7 @@ class Parcel:
         total, sent = sum(segment.size for segment in segments), 0
         self.ask(m.BeginPush(parcel=self.id, kind=kind, segments=list(segments)))
         with self._post(wire.UPLOAD, total) as link:
-            for content in map(memoryview, contents):
+            for content in (memoryview(item) for item in contents):
                 for start in range(0, len(content), _BLOCK_BYTES):
                     link.send(block := content[start : start + _BLOCK_BYTES])
                     self._on_progress(sent := sent + len(block), total)

@@ -130,7 +130,12 @@ class Kernels:
         self.runner.loss = HostLostError("The restart was stopped half-way.", remedy)
         await self.hosts.stop()
         try:
-            await self.start()
+            try:
+                await self.start()
+            except TpunbError:
+                if await self.reservation.is_intact():
+                    raise
+                await self.start()  # Ray had yet to notice that a node was gone
         except TpunbError as error:
             with contextlib.suppress(TpunbError):
                 await self.hosts.stop()

@@ -37,7 +37,7 @@ class Assistance:
             self._inspect_here, kernel.do_inspect = kernel.do_inspect, self._inspect
 
     def _remote_code(self, cell: str, cursor: int) -> tuple[bool, int] | None:
-        """Whether the code at the cursor is the driver's, and where it starts. None if it is ours."""
+        """Whether the code at the cursor is the driver's, and where it starts. None if local."""
         if (header := _REMOTE_CELL.match(cell)) and cursor >= header.end():
             return header[1] == "_driver", header.end()
         line_start = cell.rfind("\n", 0, cursor) + 1
@@ -97,7 +97,7 @@ class Assistance:
         return self._inspect_here(code, cursor_pos, detail_level, *rest)
 
     def _hint(self, result: Any) -> None:
-        error = getattr(result, "error_in_exec", None)
+        error: Any = getattr(result, "error_in_exec", None)
         for remote in remotes_in_use() if type(error) is NameError else ():
             from tpunb.protocol.messages import GetNames
 

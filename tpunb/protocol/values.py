@@ -59,7 +59,7 @@ def array_specs(header: Any) -> list[tuple[str, list[int]]]:
 
 
 def unpack(header: Any, found: Sequence[Any], side: Side, is_notebook: bool) -> dict[str, Any]:
-    """The named variables, and what came along that the namespace has no variable of its own for."""
+    """The named variables, and what came along unless the namespace has its own."""
     _, named, along = msgpack.unpackb(header)
     unpacker, variables = _Unpacker(side, found, is_notebook), {}
     for name, data in named.items():
@@ -229,5 +229,5 @@ class _Unpacker:
 @functools.cache
 def _stand_in_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
     cls: Any = collections.namedtuple(name.rpartition(".")[2], fields, rename=True)  # type: ignore[misc]
-    cls._origin = (module, name)  # so that pushing it back gives the real class
-    return cls
+    # The origin lets a push give back the real class.
+    return type(cls.__name__, (cls,), {"_origin": (module, name), "__slots__": ()})

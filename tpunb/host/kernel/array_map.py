@@ -41,7 +41,5 @@ def _tile(bounds: Bounds, shape: Any, devices: list[Any], chip_of: Mapping[int, 
     where = f"chip{'s' * (len(chips) > 1)} {host_ranges(chips)}"
     where = where if len(where) <= 28 else f"{len(chips):,} chips"
     on = name_hosts(hosts) if len(name_hosts(hosts)) <= 28 else f"{len(hosts):,} hosts"
-    return (
-        f'<td style=(("background-color:{tint}40;border:1px solid " "#8886;padding:3px ") "8px;text-align:center")>'
-        f"[{html.escape(', '.join(spans))}]<br>{where} · {on}</td>"
-    )
+    style = f"background-color:{tint}40;border:1px solid #8886;padding:3px 8px;text-align:center"
+    return f'<td style="{style}">[{html.escape(", ".join(spans))}]<br>{where} · {on}</td>'

@@ -46,10 +46,10 @@ class Comms:
     def receive(self, manager: Any, key: str, data: str, buffers: list[bytes]) -> None:
         if comm := manager.comms.get(self._ids.get(key)):
             content = {"comm_id": comm.comm_id, "data": json.loads(data)}
-            comm.handle_msg({"content": content, "buffers": list(map(memoryview, buffers))})
+            comm.handle_msg({"content": content, "buffers": [memoryview(b) for b in buffers]})
 
     def _follow_output_widget(self, comm_id: str, is_entered: bool) -> None:
-        """A browser fills an Output widget by the order of messages, which merging does not keep."""
+        """A browser fills an Output widget by the order of messages, which merging changes."""
         self._outbox.flush()
         self._capturing = [other for other in self._capturing if other != comm_id]
         self._capturing += [comm_id] * is_entered

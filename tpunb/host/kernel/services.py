@@ -49,6 +49,8 @@ class Services:
         return [(e.count, e.digest, e.program.label) for e in self._ledger.after(hosts, count)]
 
     def stack(self) -> str:
+        if not self._kernel.shell.is_in_cell:
+            return ""
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         return describe_stack(frame, self._kernel.shell.compile)
 

@@ -93,7 +93,8 @@ def _frame_lines(
 
 
 def describe_stack(frame: FrameType, compiler: CellCompiler) -> str:
-    return "\n".join(describe_frames(_shown(traceback.extract_stack(frame)), compiler))
+    frames = _shown(traceback.extract_stack(frame))[1:]  # the first is the kernel's launcher
+    return "\n".join(describe_frames(frames, compiler)) or "(awaiting, or starting the cell)"
 
 
 def _shown(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:

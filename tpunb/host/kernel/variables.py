@@ -92,7 +92,7 @@ class Variables:
             {name: self._side.namespace[name]}, self._side, python, for_notebook=True
         )
         self._check_readable(name, packed.arrays, in_step_until)
-        pieces, listing = [packed.header], []
+        pieces, listing = list[Any]([packed.header]), []
 
         def add(data: Any, must_compare: bool) -> list[int]:
             pieces.append(data := arrays.as_bytes(data))
