@@ -1,85 +1,59 @@
-"""Times tpunb beside ipyparallel on four hosts, from a notebook client, in one run."""
+"""Cells and transfers beside ipyparallel, from a notebook client. Arguments: numbers of hosts."""
 
 import contextlib
-import statistics
+import shlex
+import sys
+import time
 
-import psutil
 from harness import IPYPARALLEL_START, IPYPARALLEL_STOP, Notebook, alternate, private_state, report
 
-from tpunb.clusters.emulator import lifecycle
-from tpunb.clusters.emulator.record import read_record
+from tpunb.clusters.emulator.target import EmulatorTarget
 
-RESERVE = "%tpu_slice 4x4 v6e"
-START = IPYPARALLEL_START.format(hosts=4)
-
-
-def time_load_ext():
-    with contextlib.closing(Notebook()) as notebook:
-        notebook.time("pass")
-        return notebook.time("%load_ext tpunb")
-
-
-def time_ipyparallel_start():
-    with contextlib.closing(Notebook()) as notebook:
-        seconds = notebook.time(START)
-        notebook.time(IPYPARALLEL_STOP)
-        return seconds
+SHAPES = {4: "4x4 v6e", 16: "8x8 v6e"}
+DATA = "import numpy as np; data = np.random.default_rng(0).random(32 << 20)"
+FLOOR = """
+import statistics, time, ray
+ray.init(log_to_driver=False)
+Actor = ray.remote(type("Actor", (), {"nothing": lambda self: None}))
+actors = [Actor.options(num_cpus=0, resources={"TPU": 4}).remote() for _ in range(HOSTS)]
+def once():
+    started = time.perf_counter()
+    ray.get([actor.nothing.remote() for actor in actors])
+    return time.perf_counter() - started
+print(f"A bare Ray call to every host takes {1000 * statistics.median(once() for _ in range(200)):.1f} ms")
+"""
 
 
-def time_reservation(cold):
-    if cold:
-        lifecycle.stop()
-    with contextlib.closing(Notebook()) as notebook:
-        seconds = notebook.time(f"%load_ext tpunb\n{RESERVE}")
-        notebook.time("%tpu_release")
-        return seconds
-
-
-def emulator_gigabytes():
-    """Proportional set size, so that pages which processes share count once."""
-    mark = read_record().mark
-    members = set()
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if mark in process.environ():
-                members |= {process, *process.children(recursive=True)}
-    return sum(process.memory_full_info().pss for process in members) / 1e9
-
-
-def time_cells():
+def compare(hosts):
     with contextlib.closing(Notebook()) as ours, contextlib.closing(Notebook()) as theirs:
-        ours.time(f"%load_ext tpunb\n{RESERVE}")
-        print(f"Emulating 4x4 takes {emulator_gigabytes():.2f} GB", flush=True)
-        theirs.time(START)
-        for what, code, rounds in [
-            ("No-op cell", "pass", 200),
-            ("One printed line", "print('step 1')", 200),
-            ("20,000 identical lines", "for n in range(20_000): print('step', n)", 7),
+        ours.time(f"%load_ext tpunb\n%tpu_slice {SHAPES[hosts]}\n{DATA}")
+        theirs.time(f"{IPYPARALLEL_START.format(hosts=hosts)}\n{DATA}")
+        lines = "for n in range(20_000): print('step', n)"
+        for what, our_code, their_code, rounds in [
+            ("No-op cell", "%%tpu\npass", "%%px\npass", 100),
+            ("One printed line", "%%tpu\nprint('step 1')", "%%px\nprint('step 1')", 100),
+            ("20,000 identical lines", f"%%tpu\n{lines}", f"%%px\n{lines}", 3),
+            ("Push 256 MiB", "%tpu_push data", "client[:].push({'data': data}, block=True);", 3 if hosts < 16 else 1),
+            ("Pull 256 MiB", "%tpu_pull data", "data = client[0].pull('data', block=True)", 3),
         ]:
             medians = alternate(
                 rounds,
-                ours=lambda code=code: ours.time(f"%%tpu\n{code}"),
-                theirs=lambda code=code: theirs.time(f"%%px\n{code}"),
+                ours=lambda code=our_code: ours.time(code),
+                theirs=lambda code=their_code: theirs.time(code),
             )
-            report(what, **medians, unit="ms")
+            report(f"{what}, {hosts} hosts", **medians, unit="ms")
+            if what.startswith("Push"):  # ipyparallel keeps each message, which would fill memory
+                theirs.time("client.purge_everything()")
         ours.time("%tpu_release")
         theirs.time(IPYPARALLEL_STOP)
-
-
-def main(rounds=3):
-    print(f"%load_ext tpunb takes {statistics.median(time_load_ext() for _ in range(3)):.3f} s")
-    time_reservation(cold=True)  # so that the first turn finds an emulator, whoever goes first
-    starts = alternate(
-        rounds,
-        cold=lambda: time_reservation(cold=True),
-        theirs=time_ipyparallel_start,
-        warm=lambda: time_reservation(cold=False),
-    )
-    report("Reserve, cluster running", starts["warm"], starts["theirs"])
-    report("Reserve, cold emulator", starts["cold"], starts["theirs"])
-    time_cells()
+    api, job = EmulatorTarget().api(), f"floor-{hosts}"
+    api.submit(job, shlex.join(["python", "-c", FLOOR.replace("HOSTS", str(hosts))]), {}, {})
+    while api.job(job).is_live:
+        time.sleep(0.5)
+    print(*(line for line in api.logs(job).splitlines() if line.startswith("A bare")), flush=True)
 
 
 if __name__ == "__main__":
     with private_state():
-        main()
+        for hosts in map(int, sys.argv[1:] or SHAPES):
+            compare(hosts)

@@ -1,14 +1,19 @@
 """What the benchmarks share: notebook kernels, each side's set-up, and fair timing."""
 
+import ast
 import contextlib
 import os
 import statistics
+import sys
 import tempfile
 import time
+from pathlib import Path
 
 from jupyter_client.manager import start_new_kernel
 
 from tpunb.clusters.emulator import lifecycle
+
+sys.path.append(str(Path(__file__).parent.parent))  # for the tests' helpers
 
 # What people write today, on as many CPU devices as the emulator gives a host.
 IPYPARALLEL_START = """
@@ -49,6 +54,10 @@ class Notebook:
             raise RuntimeError("\n".join(reply["content"]["traceback"]))
         return seconds
 
+    def value(self, expression):
+        reply = self.client.execute("", user_expressions={"v": expression}, reply=True, timeout=600)
+        return ast.literal_eval(reply["content"]["user_expressions"]["v"]["data"]["text/plain"])
+
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel()
@@ -60,6 +69,7 @@ def private_state():
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(lifecycle.LOCAL_ONLY, TPUNB_HOME=folder, IPYTHONDIR=f"{folder}/ipython")
         os.environ.pop("TPUNB_CLUSTER", None)
+        os.environ["KUBECONFIG"] = f"{folder}/none"
         try:
             yield
         finally:

@@ -106,7 +106,7 @@ class Notebook:
         return self.finish()
 
     def start(self, code):
-        self._id = self.client.execute(code, stop_on_error=False)
+        self._id = self.client.execute(code, stop_on_error=False, allow_stdin=False)
         self._cell, self._clear_next = CellOutput(), False
         return self._id
 

@@ -51,9 +51,8 @@ def test_a_post_mortem_on_the_host_that_raised(notebook):
     notebook.fail(
         "%%tpu\ndef f(n):\n    secret = n * 7\n    return jax.numpy.ones(2) @ np.ones(n)\nif me: f(me + 2 * (me > 1) + 1)"
     )
-    typing = (
-        "commands = iter({}); get_ipython().kernel.raw_input = lambda _: next(commands)\n".format
-    )
+    notebook.run("get_ipython().kernel.raw_input = lambda _: next(commands)")
+    typing = "commands = iter({})\n".format
     text = notebook.run(typing(["secret", "n + 1", "up", "print(me)", "q"]) + "%tpu_debug").text
     assert "->\t    return jax.numpy.ones(2)" in text and "35\n6\n" in text and text.endswith("2\n")
     assert notebook.run(typing(["p secret", "c"]) + "%tpu_debug 3").text.endswith("42\n")

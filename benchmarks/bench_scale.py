@@ -1,0 +1,82 @@
+"""Large slices, with simulated hosts behind the real driver logic and the real views."""
+
+import asyncio
+import json
+import random
+import time
+import tracemalloc
+from types import SimpleNamespace
+
+import harness  # noqa: F401
+
+from tests.browser import chromium
+from tests.simulated import host_infos
+from tpunb import parse_shape
+from tpunb.driver.history import History
+from tpunb.driver.recorder import Recorder
+from tpunb.driver.runner import CellRunner
+from tpunb.protocol import messages as m
+from tpunb.protocol import wire
+from tpunb.widgets import assets
+from tpunb.widgets.monitor_data import delta_data
+from tpunb.widgets.picker_data import catalog_data
+
+
+async def cost_of_a_cell(count, cells=200):
+    def execute(index, code, cell):
+        for event in (["text", "stdout", "step 1\n"], ["done", cell["number"], None, {}]):
+            asyncio.get_running_loop().call_soon(runner.receive, index, event)
+
+    host, sent = SimpleNamespace(sees_launches=True, last_heard=float("inf")), []
+    runner = CellRunner(SimpleNamespace(by_index=[host] * count, execute=execute))
+    started = time.process_time()
+    for _ in range(cells):
+        await runner.run(m.Run(code=""), lambda event: sent.append(len(wire.encode(event))))
+    print(f"{count} hosts: {1000 * (time.process_time() - started) / cells:.2f} ms and {sent[0]} B of output for a printed line")
+
+
+def monitor_traffic():
+    recorder = Recorder(host_infos(parse_shape("16x16 v6e")))
+    names = ("duty_cycle", "tensorcore_utilization", "bandwidth_utilization", "hbm_used", "hbm_total")
+    recorder.add([{name: [random.random() for _ in range(4)] for name in names} for _ in range(64)], 1)
+    status = m.Status(state="ready", held_s=0, idle_limit_s=1, idle_left_s=1, hosts=[])
+    report = recorder.report(m.GetMetrics(), status)
+    print(f"256 chips: {len(wire.encode(report)) / 1000:.1f} kB/s to the notebook, {len(json.dumps(delta_data(report))) / 1000:.1f} kB/s to the browser")
+
+
+def history_size():
+    history, row = History(6 * 256), [1.0] * (6 * 256)
+    for second in range(86400):
+        history.add(second, row)
+    frames = [*history.recent, *history._means]
+    tracemalloc.start()
+    copy = [type(frame)(frame.time + 0.5, frame.values[:]) for frame in frames]
+    print(f"A day of 256 chips: {tracemalloc.get_traced_memory()[0] / 1e6:.0f} MB in {len(copy)} frames")
+    tracemalloc.stop()
+
+
+def picker_drawing():
+    with chromium() as browser:
+        page = browser.new_page()
+        page.add_style_tag(content=assets.styles())
+        page.add_script_tag(type="module", content=assets.module("picker.js") + "\nwindow.createPicker = createPicker;")
+        page.wait_for_function("window.createPicker")
+        script = """async catalog => {
+            const picker = createPicker(catalog, {});
+            document.body.append(picker.node);
+            picker.update({ cluster: { name: "", offers: [] } });
+            document.querySelector('[data-key="v5p"]').click();
+            const started = performance.now();
+            document.querySelector('[data-key="16x16x16"]').click();
+            document.querySelector(".tpunb-topology").toDataURL();
+            return performance.now() - started;
+        }"""
+        print(f"The picker draws 4,096 chips in {page.evaluate(script, catalog_data()):.0f} ms")
+
+
+if __name__ == "__main__":
+    for count in (4, 16, 64, 256):
+        asyncio.run(cost_of_a_cell(count))
+    monitor_traffic()
+    history_size()
+    picker_drawing()
