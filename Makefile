@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .tools/oldest
+BUILD_INPUTS := pyproject.toml $(wildcard extension/s*/* tpunb/widgets/views/*)
 KUBERNETES := .tools/kubernetes
 
 .PHONY: lab test lint bench
@@ -16,6 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npm --prefix extension run lint
 
 bench: .venv/installed-dev
 	for script in benchmarks/bench_*.py; do PATH="$(CURDIR)/$(BIN):$$PATH" python $$script || exit; done
@@ -25,11 +27,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # pip compiles bytecode as it installs. Without that, Ray takes four times as long to start.
-.venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[tutorials]'
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/python
+.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/installed
 

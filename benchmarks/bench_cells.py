@@ -20,7 +20,7 @@ def once():
     started = time.perf_counter()
     ray.get([actor.nothing.remote() for actor in actors])
     return time.perf_counter() - started
-print(f"A bare Ray call to every host takes {1000 * statistics.median(once() for _ in range(200)):.1f} ms")
+print(("A bare Ray call to every host takes " f"{1000 * statistics.median(once() for _ in range(200)):.1f} ms"))
 """
 
 
@@ -33,7 +33,12 @@ def compare(hosts):
             ("No-op cell", "%%tpu\npass", "%%px\npass", 100),
             ("One printed line", "%%tpu\nprint('step 1')", "%%px\nprint('step 1')", 100),
             ("20,000 identical lines", f"%%tpu\n{lines}", f"%%px\n{lines}", 3),
-            ("Push 256 MiB", "%tpu_push data", "client[:].push({'data': data}, block=True);", 3 if hosts < 16 else 1),
+            (
+                "Push 256 MiB",
+                "%tpu_push data",
+                "client[:].push({'data': data}, block=True);",
+                3 if hosts < 16 else 1,
+            ),
             ("Pull 256 MiB", "%tpu_pull data", "data = client[0].pull('data', block=True)", 3),
         ]:
             medians = alternate(

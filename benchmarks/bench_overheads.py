@@ -46,7 +46,7 @@ per_cell = timeit.timeit(lambda: find_mismatches([guard.ledger.summary()] * 2, [
 
 def loop_time(notebook):
     notebook.time("%tpu -o seconds seconds = loop()")
-    return notebook.value("seconds[0]")
+    return notebook.value("max(seconds.values())")
 
 
 def peak_growth(process, work):
@@ -65,17 +65,33 @@ def peak_growth(process, work):
 def main(notebook):
     notebook.time("%load_ext tpunb\nimport tpunb\n%tpu_slice 2x2x2 v4")
     notebook.time(f"%%tpu\n{LOOP}{GUARD}")
-    launch, cell = (notebook.value(f"tpunb.current().pull('{name}', 0)") for name in ("per_launch", "per_cell"))
-    print(f"The guard takes {launch * 1e6:.1f} µs a launch with 10 outputs, and {cell * 1e3:.2f} ms a cell")
+    launch, cell = (
+        notebook.value(f"tpunb.current().pull('{name}', 0)") for name in ("per_launch", "per_cell")
+    )
+    print(
+        f"The guard takes {launch * 1e6:.1f} µs a launch with 10 outputs, and "
+        f"{cell * 1e3:.2f} ms a cell"
+    )
 
-    address, env = f"127.0.0.1:{free_port()}", {**os.environ, "JAX_NUM_CPU_DEVICES": "4", "PJRT_NPROC": "32"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1, "env": env}
-    plain = [subprocess.Popen([sys.executable, "-c", PLAIN, address, str(n)], **pipes) for n in range(2)]
+    address, env = (
+        f"127.0.0.1:{free_port()}",
+        {**os.environ, "JAX_NUM_CPU_DEVICES": "4", "PJRT_NPROC": "32"},
+    )
+    pipes = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.PIPE,
+        "text": True,
+        "bufsize": 1,
+        "env": env,
+    }
+    plain = [
+        subprocess.Popen([sys.executable, "-c", PLAIN, address, str(n)], **pipes) for n in range(2)
+    ]
 
     def plain_time():
         for process in plain:
             process.stdin.write("\n")
-        return [float(process.stdout.readline()) for process in plain].pop(0)
+        return max(float(process.stdout.readline()) for process in plain)
 
     def monitored_time():
         notebook.time("monitor.start()")
@@ -83,9 +99,18 @@ def main(notebook):
         notebook.time("monitor.stop()")
         return seconds
 
-    notebook.time("from tpunb.widgets.monitor import Monitor\nmonitor = Monitor(tpunb.current(), get_ipython()); monitor.show(); monitor.stop()")
-    steps = alternate(11, plain=plain_time, tpunb=lambda: loop_time(notebook), monitored=monitored_time)
-    print("A step takes", ", ".join(f"{1000 * seconds:.2f} ms {name}" for name, seconds in steps.items()), flush=True)
+    notebook.time(
+        "from tpunb.widgets.monitor import Monitor\nmonitor = Monitor(tpunb.current(), "
+        "get_ipython()); monitor.show(); monitor.stop()"
+    )
+    steps = alternate(
+        11, plain=plain_time, tpunb=lambda: loop_time(notebook), monitored=monitored_time
+    )
+    print(
+        "A step takes",
+        ", ".join(f"{1000 * seconds:.2f} ms {name}" for name, seconds in steps.items()),
+        flush=True,
+    )
     for process in plain:
         process.kill()
     notebook.time("monitor.close()")
@@ -96,16 +121,34 @@ def main(notebook):
     notebook.time("import numpy as np; data = np.ones(256 << 20)")
     for magic in ("%tpu_push data", "%tpu_pull data"):
         grown = []
-        here = peak_growth(kernel, lambda m=magic, g=grown: g.append(peak_growth(driver, lambda: notebook.time(m))))
-        print(f"{magic} of 2 GiB adds {grown[0]:.0f} MiB to the driver and {here:.0f} MiB to the notebook", flush=True)
+        here = peak_growth(
+            kernel, lambda m=magic, g=grown: g.append(peak_growth(driver, lambda: notebook.time(m)))
+        )
+        print(
+            f"{magic} of 2 GiB adds {grown[0]:.0f} MiB to the driver and {here:.0f} MiB to "
+            "the notebook",
+            flush=True,
+        )
     notebook.time("del data\n%tpu del data")
 
-    processes = {"driver": driver, "host": psutil.Process(int(notebook.value("tpunb.current().run('import os; os.getpid()').hosts[0].value"))), "notebook": kernel}
+    processes = {
+        "driver": driver,
+        "host": psutil.Process(
+            int(notebook.value("tpunb.current().run('import os; os.getpid()').hosts[0].value"))
+        ),
+        "notebook": kernel,
+    }
     for cells in (6000, 4000):  # the journal is full after the first round
         started = time.monotonic()
         notebook.time(f"for n in range({cells}): tpunb.current().run('n = 1')")
-        sizes = ", ".join(f"{name} {process.memory_info().rss / 2**20:.0f}" for name, process in processes.items())
-        print(f"After {cells} more cells at {1000 * (time.monotonic() - started) / cells:.1f} ms each, MiB: {sizes}", flush=True)
+        sizes = ", ".join(
+            f"{name} {process.memory_info().rss / 2**20:.0f}" for name, process in processes.items()
+        )
+        print(
+            f"After {cells} more cells at {1000 * (time.monotonic() - started) / cells:.1f} "
+            f"ms each, MiB: {sizes}",
+            flush=True,
+        )
     notebook.time("%tpu_release")
 
 

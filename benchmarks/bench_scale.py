@@ -32,16 +32,30 @@ async def cost_of_a_cell(count, cells=200):
     started = time.process_time()
     for _ in range(cells):
         await runner.run(m.Run(code=""), lambda event: sent.append(len(wire.encode(event))))
-    print(f"{count} hosts: {1000 * (time.process_time() - started) / cells:.2f} ms and {sent[0]} B of output for a printed line")
+    print(
+        f"{count} hosts: {1000 * (time.process_time() - started) / cells:.2f} ms and "
+        f"{sent[0]} B of output for a printed line"
+    )
 
 
 def monitor_traffic():
     recorder = Recorder(host_infos(parse_shape("16x16 v6e")))
-    names = ("duty_cycle", "tensorcore_utilization", "bandwidth_utilization", "hbm_used", "hbm_total")
-    recorder.add([{name: [random.random() for _ in range(4)] for name in names} for _ in range(64)], 1)
+    names = (
+        "duty_cycle",
+        "tensorcore_utilization",
+        "bandwidth_utilization",
+        "hbm_used",
+        "hbm_total",
+    )
+    recorder.add(
+        [{name: [random.random() for _ in range(4)] for name in names} for _ in range(64)], 1
+    )
     status = m.Status(state="ready", held_s=0, idle_limit_s=1, idle_left_s=1, hosts=[])
     report = recorder.report(m.GetMetrics(), status)
-    print(f"256 chips: {len(wire.encode(report)) / 1000:.1f} kB/s to the notebook, {len(json.dumps(delta_data(report))) / 1000:.1f} kB/s to the browser")
+    print(
+        f"256 chips: {len(wire.encode(report)) / 1000:.1f} kB/s to the notebook, "
+        f"{len(json.dumps(delta_data(report))) / 1000:.1f} kB/s to the browser"
+    )
 
 
 def history_size():
@@ -51,7 +65,10 @@ def history_size():
     frames = [*history.recent, *history._means]
     tracemalloc.start()
     copy = [type(frame)(frame.time + 0.5, frame.values[:]) for frame in frames]
-    print(f"A day of 256 chips: {tracemalloc.get_traced_memory()[0] / 1e6:.0f} MB in {len(copy)} frames")
+    print(
+        f"A day of 256 chips: {tracemalloc.get_traced_memory()[0] / 1e6:.0f} MB in "
+        f"{len(copy)} frames"
+    )
     tracemalloc.stop()
 
 
@@ -59,7 +76,10 @@ def picker_drawing():
     with chromium() as browser:
         page = browser.new_page()
         page.add_style_tag(content=assets.styles())
-        page.add_script_tag(type="module", content=assets.module("picker.js") + "\nwindow.createPicker = createPicker;")
+        page.add_script_tag(
+            type="module",
+            content=assets.module("picker.js") + "\nwindow.createPicker = createPicker;",
+        )
         page.wait_for_function("window.createPicker")
         script = """async catalog => {
             const picker = createPicker(catalog, {});

@@ -14,11 +14,17 @@ from tests.helpers import Notebook
 from tests.training import CHECK, LOOPS, SETUP
 
 CLEAN = r"True \d+ 32640.0\n"
-SUMS = "sums = []\nfor i in range(12):\n    {fault}\n    sums.append(float(total(x)))\nprint(set(sums))"
+SUMS = (
+    "sums = []\nfor i in range(12):\n    {fault}\n    "
+    "sums.append(float(total(x)))\nprint(set(sums))"
+)
 FAULTS = {
     "error on one host": "assert (me, i) != ({host}, {step})",
     "skipped collective": "if (me, i) == ({host}, {step}): continue",
-    "swapped collectives": "sums.append(sum(float(f(x)) for f in (total, largest)[:: -1 if (me, i) == ({host}, {step}) else 1]) - 255)",
+    "swapped collectives": (
+        "sums.append(sum(float(f(x)) for f in (total, largest)[:: -1 if (me, i) == ({host}, "
+        "{step}) else 1]) - 255)"
+    ),
     "killed kernel": "if (me, i) == ({host}, {step}): os.kill(os.getpid(), 9)",
     "cut connection": "time.sleep(0.03)",
 }
@@ -26,7 +32,10 @@ CUT = "import tpunb; tpunb.current()._control._ws.get_extra_info('socket').shutd
 
 
 def stop_once(notebook, magic, chance):
-    notebook.start(f"{magic}\nn = steps_taken()\nprint('started', flush=True)\n{chance.choice(list(LOOPS.values()))}")
+    notebook.start(
+        f"{magic}\nn = steps_taken()\nprint('started', "
+        f"flush=True)\n{chance.choice(list(LOOPS.values()))}"
+    )
     notebook.wait_for("started")
     time.sleep(chance.uniform(0.05, 0.4))
     started = time.monotonic()
@@ -43,7 +52,11 @@ def our_stops(notebook, count):
             clean += 1
         else:
             notebook.run(f"%tpu_restart --clear\n%tpu exec({SETUP!r})")
-    print(f"tpunb: {clean} of {count} Stops clean; median {sorted(waits)[count // 2]:.2f} s, worst {max(waits):.2f} s", flush=True)
+    print(
+        f"tpunb: {clean} of {count} Stops clean; median {sorted(waits)[count // 2]:.2f} s, "
+        f"worst {max(waits):.2f} s",
+        flush=True,
+    )
     return clean == count
 
 
@@ -51,11 +64,18 @@ def our_faults(notebook, count):
     chance, outcomes = random.Random(0), collections.Counter()
     for number in range(count):
         kind = list(FAULTS)[number % len(FAULTS)]
-        code = SUMS.format(fault=FAULTS[kind].format(host=chance.randrange(2), step=chance.randrange(12)))
+        code = SUMS.format(
+            fault=FAULTS[kind].format(host=chance.randrange(2), step=chance.randrange(12))
+        )
         if kind == "cut connection":
-            notebook.run(f"import threading; threading.Timer({chance.uniform(0.05, 0.3)}, exec, [{CUT!r}]).start()")
+            notebook.run(
+                f"import threading; threading.Timer({chance.uniform(0.05, 0.3)}, exec, "
+                f"[{CUT!r}]).start()"
+            )
         cell = notebook.attempt(f"%%tpu\n{code}")  # a hang raises
-        outcomes[kind, cell.error_name or ("right" if cell.stdout == "{32640.0}\n" else "WRONG")] += 1
+        outcomes[
+            kind, cell.error_name or ("right" if cell.stdout == "{32640.0}\n" else "WRONG")
+        ] += 1
         if cell.error_name in ("OutOfStepError", "HostLostError"):
             notebook.run("%tpu_restart --clear")
             notebook.run(f"%%tpu\n{SUMS_SETUP}")
@@ -64,13 +84,19 @@ def our_faults(notebook, count):
     return not any(outcome == "WRONG" for _, outcome in outcomes)
 
 
-SUMS_SETUP = SETUP[: SETUP.index("optimizer =")].replace(", optax", "") + "total, largest = jax.jit(lambda a: a.sum()), jax.jit(lambda a: a.max())"
+SUMS_SETUP = (
+    SETUP[: SETUP.index("optimizer =")].replace(", optax", "")
+    + "total, largest = jax.jit(lambda a: a.sum()), jax.jit(lambda a: a.max())"
+)
 
 
 def their_stops(count):
     """After a Stop that is not clean the engines are started afresh, as their users must."""
     chance, clean, notebook = random.Random(0), 0, None
-    check = "view = client[:].execute('answer = n == steps_taken(), n, float(total(x))'); view.get(5); print(*set(client[:].pull('answer').get(5)))"
+    check = (
+        "view = client[:].execute('answer = n == steps_taken(), n, float(total(x))'); "
+        "view.get(5); print(*set(client[:].pull('answer').get(5)))"
+    )
     for number in range(count):
         if notebook is None:
             notebook = Notebook()

@@ -38,12 +38,24 @@ with private_state(), api_server() as kube:
     target = resolve_target("ml/ray")
     with tpunb.connect("ml/ray").reserve("1x1 v5e") as tunnelled:
         _, port = wire.find_listening(target.api().logs(tunnelled.job_id))
-        direct = Slice(target, registry.find(target.name, tunnelled.name), f"http://127.0.0.1:{port}")
-        cells = alternate(300, tunnel=lambda: timed(lambda: tunnelled.run("")), direct=lambda: timed(lambda: direct.run("")))
+        direct = Slice(
+            target, registry.find(target.name, tunnelled.name), f"http://127.0.0.1:{port}"
+        )
+        cells = alternate(
+            300,
+            tunnel=lambda: timed(lambda: tunnelled.run("")),
+            direct=lambda: timed(lambda: direct.run("")),
+        )
         print(f"The tunnel adds {1000 * (cells['tunnel'] - cells['direct']):.1f} ms to a cell")
         direct.detach()
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        near = socket.create_connection(("127.0.0.1", target.tunnel.local_port(listener.getsockname()[1])))
+        near = socket.create_connection(
+            ("127.0.0.1", target.tunnel.local_port(listener.getsockname()[1]))
+        )
         far = listener.accept()[0]
-        seconds = alternate(3, up=lambda: timed(lambda: pour(near, far)), down=lambda: timed(lambda: pour(far, near)))
+        seconds = alternate(
+            3,
+            up=lambda: timed(lambda: pour(near, far)),
+            down=lambda: timed(lambda: pour(far, near)),
+        )
         print(", ".join(f"{MIB / taken:.0f} MiB/s {way}" for way, taken in seconds.items()))

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from tpunb.client.cluster import Cluster, connect
-    from tpunb.client.current import current
+    from tpunb.client.current import current, current_driver
+    from tpunb.client.driver import Driver
     from tpunb.client.metrics import MetricsHistory
     from tpunb.client.results import CellResult, HostResult, PerHost
     from tpunb.client.slice import Slice
@@ -33,6 +34,7 @@ __all__ = [
     "CellResult",
     "Cluster",
     "ClusterError",
+    "Driver",
     "HostLostError",
     "HostResult",
     "MetricsHistory",
@@ -45,6 +47,7 @@ __all__ = [
     "TpunbError",
     "connect",
     "current",
+    "current_driver",
     "parse_shape",
 ]
 
@@ -59,6 +62,8 @@ _LAZY_EXPORTS = {
     "Slice": "client.slice",
     "connect": "client.cluster",
     "current": "client.current",
+    "current_driver": "client.current",
+    "Driver": "client.driver",
     "parse_shape": "hardware.parsing",
 }
 

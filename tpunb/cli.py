@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,7 @@ import click
 
 import tpunb
 from tpunb.errors import TpunbError
-
-_TUTORIALS_FOLDER = "tpunb-tutorials"
-_FIRST_TUTORIAL = "01_first_slice.ipynb"
+from tpunb.tutorials import offer_tutorials
 
 
 class _Commands(click.Group):
@@ -37,35 +34,13 @@ def main() -> None:
 @click.argument("lab_options", nargs=-1, type=click.UNPROCESSED)
 def lab(lab_options: tuple[str, ...]) -> None:
     """Open JupyterLab on the first tutorial. Options go to JupyterLab."""
-    first = _offer_tutorials() / _FIRST_TUTORIAL
+    first = offer_tutorials(Path.cwd())
+    click.echo(f"The tutorials are in {first.parent.absolute()}.")
     as_root = ["--allow-root"] if os.geteuid() == 0 else []
     url = f"--LabApp.default_url=/lab/tree/{first.as_posix()}"
     # The default kernel is whichever `python` comes first.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", url, *as_root, *lab_options])
-
-
-def _offer_tutorials() -> Path:
-    """The tutorials' folder below this one. A copy that the user has is never overwritten."""
-    package = Path(tpunb.__file__).resolve().parent
-    source = package / "notebooks"
-    if not source.is_dir():  # a checkout
-        source = package.parent / "notebooks"
-        if source.is_relative_to(Path.cwd()):
-            return source.relative_to(Path.cwd())
-    folder = Path(_TUTORIALS_FOLDER)
-    try:
-        folder.mkdir(exist_ok=True)
-        for tutorial in source.glob("*.ipynb"):
-            if not (folder / tutorial.name).exists():
-                shutil.copyfile(tutorial, folder / tutorial.name)
-    except OSError as error:
-        raise TpunbError(
-            f"Cannot copy the tutorials to {folder.absolute()}: {error.strerror}.",
-            "Run tpunb lab in a folder that you can write to.",
-        ) from None
-    click.echo(f"The tutorials are in {folder.absolute()}.")
-    return folder
 
 
 @main.command()
@@ -182,3 +157,79 @@ def doctor(target: str | None, cluster: str | None, context: str | None, shape: 
     from tpunb.doctor.report import examine
 
     examine(target or cluster, context, shape, click.echo)
+
+
+@main.command()
+@click.argument("shape")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("arguments", nargs=-1)
+@click.option("--cluster", help="By default TPUNB_CLUSTER or local.")
+@click.option("--slices", type=int, default=1)
+@click.option("--wait", default="30m", help="For a free slice.")
+@click.option("--idle", help="A job that does nothing for this long is ended. By default 60m.")
+@click.option("--env", multiple=True, help="NAME[=VALUE]. Whoever can submit jobs can read it.")
+@click.option("--pip", multiple=True, help="A package or a requirements file.")
+@click.option("--retries", type=click.IntRange(0, 100), default=0, help="After a lost host.")
+@click.option("--detach", is_flag=True, help="Print the job's id and return.")
+@click.option(
+    "--output", type=click.Path(dir_okay=False, path_type=Path), help="The executed notebook."
+)
+@click.option("--rayjob", is_flag=True, help="Print a KubeRay RayJob, with the options below.")
+@_cluster_options
+def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -> None:
+    """Run a script or a notebook on every host, as a Ray job. A script's arguments follow --."""
+    from tpunb.client.batch import Submission
+    from tpunb.client.options import check_slice_count, reserve_request
+    from tpunb.client.stages import print_long_waits
+    from tpunb.clusters.resolve import resolve_target
+
+    cluster, slices, detach, output, rayjob = map(
+        options.pop, ("cluster", "slices", "detach", "output", "rayjob")
+    )
+    check_slice_count(slices)
+    reserve = reserve_request(*map(options.pop, ("wait", "idle", "env", "pip")))
+    submission = Submission(
+        tpunb.parse_shape(shape), slices, file, arguments, reserve, options.pop("retries")
+    )
+    if rayjob:
+        click.echo(submission.as_rayjob(**_given(options)), nl=False)
+        return
+    if extra := [name for name, value in options.items() if value]:
+        raise click.UsageError(f"--{extra[0].replace('_', '-')} goes only with --rayjob.")
+    target = resolve_target(cluster)
+    target.check()
+    job_id = submission.submit(target, print_long_waits())
+    if detach:
+        click.echo(job_id)
+    else:
+        _follow_job(cluster, job_id, output)
+
+
+@main.command()
+@click.argument("job_id")
+@click.option("--cluster", help="By default TPUNB_CLUSTER or local.")
+@click.option(
+    "--output", type=click.Path(dir_okay=False, path_type=Path), help="The executed notebook."
+)
+def result(job_id: str, cluster: str | None, output: Path | None) -> None:
+    """Follow a submitted job to its end, save its notebook, and exit with its code."""
+    _follow_job(cluster, job_id.strip(), output)
+
+
+def _follow_job(cluster: str | None, job_id: str, output: Path | None) -> None:
+    from tpunb.client import batch
+    from tpunb.clusters.resolve import resolve_target
+
+    try:
+        outcome = batch.follow(
+            resolve_target(cluster), job_id, lambda text: click.echo(text, nl=False)
+        )
+    except KeyboardInterrupt:
+        raise TpunbError(
+            "The job keeps running, and holds its slice.",
+            f"Follow it with: tpunb result {job_id}",
+            f"End it with: tpunb release {job_id.removeprefix('tpunb-')}",
+        ) from None
+    if saved := batch.save_notebook(outcome, output):
+        click.echo(f"Saved {saved}.", err=True)
+    sys.exit(outcome.exit_code)

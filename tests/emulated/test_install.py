@@ -31,7 +31,7 @@ def test_an_installed_copy_runs_the_main_job_and_offers_the_tutorials(
 ):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     clone, prefix, work = tmp_path / "clone", tmp_path / "venv", tmp_path / "work"
-    shutil.copytree(REPO, clone, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    shutil.copytree(REPO, clone, ignore=shutil.ignore_patterns(".*", "__pycache__", "node_modules"))
     if source == "wheel":
         run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", cwd=clone)
         [requirement] = clone.glob("dist/*.whl")

@@ -191,4 +191,4 @@ def test_a_jax_that_defeats_the_guard_is_warned_of_once(notebook):
     notebook.run(f"%tpu_slice 1x1 v5e --env PYTHONPATH={STANDINS / 'unhookable_jax'}")
     assert "hides its launches" in notebook.run("%tpu import jax").stderr
     cell = notebook.fail("%%tpu --timeout 1\nwhile True: jax.numpy.ones(1) + 1")
-    assert cell.text == "CellError: Timed out after 1 s. Stopped on host 0."
+    assert cell.text.strip() == "CellError: Timed out after 1 s. Stopped on host 0."

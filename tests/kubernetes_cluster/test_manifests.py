@@ -103,3 +103,17 @@ def test_rays_own_autoscaler_scales_the_manifest_for_the_pending_demand(kube):
     assert recorder.patch.call_args.args[1] == [
         {"op": "replace", "path": "/spec/workerGroupSpecs/1/replicas", "value": 2}
     ]
+
+
+def test_a_rayjob_is_valid(kube, tmp_path):
+    kube.install("RayJob")
+    (tmp_path / "train_it.py").write_text("print(1)")
+    text = tpunb_command(
+        "submit", "4x4:v6e", str(tmp_path / "train_it.py"), "--rayjob", "--namespace", "ml"
+    ).stdout
+    code, job = yaml.safe_load_all(text)
+    assert kube.call(
+        "POST", "/api/v1/namespaces/ml/configmaps?dryRun=All&fieldValidation=Strict", code
+    )
+    [group] = tpu_groups({"spec": kube.apply(job, "&dryRun=All")["spec"]["rayClusterSpec"]})
+    assert (str(group.shape), group.replicas) == ("4x4 v6e", 1)

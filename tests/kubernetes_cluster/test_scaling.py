@@ -97,3 +97,11 @@ def test_the_doctor_tries_a_slice_and_shows_no_secret(kube):
     ):
         assert f"✓ {subject}: " in report.stdout
     assert kube.ray_token not in report.stdout + report.stderr and "user-token" not in report.stdout
+
+
+def test_a_drivers_shape_scales_the_group_without_holding_it(kube, notebook):
+    assert notebook.run(
+        "%%tpu_driver --shape 1x1:v5e\nimport ray; ray.cluster_resources()['TPU']"
+    ).text.endswith("1.0\n")
+    assert "1x1 v5e: 1 of 1 slice free" in notebook.run("%tpu_status").text
+    notebook.run("%tpu_release")

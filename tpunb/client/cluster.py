@@ -15,12 +15,14 @@ from filelock import Timeout
 from tpunb import settings
 from tpunb.client import job, registry
 from tpunb.client.connection import SecretRefused
+from tpunb.client.driver import Driver
 from tpunb.client.growing import undo_growth
 from tpunb.client.names import slice_name, slug
 from tpunb.client.offers import Offer, find_offers
 from tpunb.client.options import Duration, Env, check_slice_count, reserve_request
 from tpunb.client.ownership import check_owner
 from tpunb.client.registry import SliceRecord
+from tpunb.client.remote import Remote
 from tpunb.client.slice import Slice
 from tpunb.client.stages import print_long_waits
 from tpunb.clusters.resolve import resolve_target
@@ -60,7 +62,7 @@ class Cluster:
     def __init__(self, target: Target) -> None:
         self.name = target.name
         self._target = target
-        self._attached: dict[str, Slice] = {}
+        self._attached: dict[str, Remote] = {}
 
     def __repr__(self) -> str:
         return f"<Cluster {self.name}>"
@@ -129,6 +131,37 @@ class Cluster:
                 raise stopped(f"Stopped.{' Nothing is held.' if new else ''}") from None
             raise
 
+    def driver(
+        self,
+        *,
+        name: str | None = None,
+        idle: Duration | None = None,
+        env: Env = (),
+        on_stage: OnStage | None = None,
+    ) -> Driver:
+        """Starts a Ray driver on the head, or reattaches to the one called `name`."""
+        name = slice_name(name) if name else f"{slice_name(None)[:73]}-driver"
+        request, report = reserve_request(0, idle, env), on_stage or print_long_waits()
+        with _locked_name(self.name, name, report):
+            if not (record := self._live_record(name, report)):
+                record, api = _new_record(self.name, name, None, 0), self._target.started(report)
+                registry.save(record)
+                job.submit(
+                    api, SliceJob(record.job_id, name, settings.owner(), None, 0), record.secret
+                )
+        held = self._attach(record, lambda: report("Starting the driver's job", ""))
+        if not isinstance(held, Driver):
+            raise ReservationError(f"{name} is the name of a slice.", "Give the driver another.")
+        held._follow(request, report)
+        return held
+
+    def attach(self, name: str) -> Remote | None:
+        """What this user holds as `name`, to look at. Unlike `reserve`, this is not activity."""
+        record = registry.find(self.name, slice_name(name))
+        if record is None or job.why_gone(self._target, record):
+            return None
+        return self._attach(record, lambda: None)
+
     def release(self, name: str, *, force: bool = False) -> None:
         """Gives back the slice held as `name`. Another owner's needs `force`."""
         name = slice_name(name)
@@ -193,6 +226,7 @@ class Cluster:
     ) -> Slice:
         held = self._attach(record, lambda: on_stage(_DRIVER_STAGE, ""))
         held._follow(request, on_stage)
+        assert isinstance(held, Slice)
         return held
 
     def _status(self, found: SliceJob) -> m.Status | None:
@@ -222,11 +256,12 @@ class Cluster:
             described = SliceJob(record.job_id, record.name, settings.owner(), shape, record.slices)
             job.submit(api, described, record.secret)
 
-    def _attach(self, record: SliceRecord, tick: job.Tick) -> Slice:
+    def _attach(self, record: SliceRecord, tick: job.Tick) -> Remote:
         held = self._attached.get(record.name)
         if held is None or held.job_id != record.job_id:
             url = job.find_driver(self._target, record, tick)
-            held = self._attached[record.name] = Slice(self._target, record, url)
+            kind = Slice if record.shape else Driver
+            held = self._attached[record.name] = kind(self._target, record, url)
         return held
 
     def _abandon(self, record: SliceRecord) -> None:
@@ -256,13 +291,13 @@ def check_same_shape(name: str, held: str, held_count: int, wanted: Shape, count
         )
 
 
-def _new_record(target: str, name: str, shape: Shape, slices: int) -> SliceRecord:
+def _new_record(target: str, name: str, shape: Shape | None, slices: int) -> SliceRecord:
     return SliceRecord(
         target=target,
         name=name,
         job_id=f"tpunb-{slug(name, 60)}-{secrets.token_hex(4)}",
         secret=secrets.token_urlsafe(32),
-        shape=str(shape),
+        shape=str(shape or ""),
         slices=slices,
         notebook=settings.notebook_path(),
     )

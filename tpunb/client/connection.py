@@ -104,7 +104,7 @@ class Connection:
         self._next_seq, self._is_replay = replay_from, replay_from is not None
         self._task: asyncio.Task[None] | None = None
         self._ws: aiohttp.ClientWebSocketResponse | None = None
-        self._unacknowledged: m.Seen | None = None
+        self._unacknowledged: dict[str, int] = {}  # the latest seq, by cell
         self.ended: TpunbError | None = None
         self.on_ended: Callable[[str], None] = lambda reason: None
         self.on_comm: Callable[[m.Comm], None] = lambda event: None
@@ -230,9 +230,9 @@ class Connection:
                 self._tell_callers("Some output was lost while disconnected.", lasting=True)
             self._next_seq = event.seq + 1
             if (call := self._calls.get(event.request or "")) and call.is_cell:
-                if self._unacknowledged is None:
+                if not self._unacknowledged:
                     self._acknowledging = asyncio.create_task(self._acknowledge(_ACKNOWLEDGE_S))
-                self._unacknowledged = m.Seen(request=call.id, seq=event.seq)
+                self._unacknowledged[call.id] = event.seq
         match event.body:
             case m.Hello(next_seq=next_seq):
                 self._next_seq = next_seq
@@ -261,10 +261,10 @@ class Connection:
     async def _acknowledge(self, delay_s: float) -> None:
         """So that a notebook which attaches later is shown only what this one missed."""
         await asyncio.sleep(delay_s)
-        seen, self._unacknowledged = self._unacknowledged, None
-        if seen and self._ws:
+        while self._unacknowledged and self._ws:
+            request, seq = self._unacknowledged.popitem()
             with contextlib.suppress(ConnectionError, aiohttp.ClientError):
-                await self._ws.send_bytes(Call(seen).data)
+                await self._ws.send_bytes(Call(m.Seen(request=request, seq=seq)).data)
 
     def _tell_callers(self, text: str, lasting: bool = False) -> None:
         for call in self._calls.values():

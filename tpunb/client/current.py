@@ -9,6 +9,7 @@ from tpunb.errors import ReservationError
 
 if TYPE_CHECKING:
     from tpunb.client.cluster import Cluster
+    from tpunb.client.driver import Driver
     from tpunb.client.remote import Remote
     from tpunb.client.slice import Slice
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class _InUse:
     cluster: Cluster | None = None
     slice: Slice | None = None
-    driver: Remote | None = None
+    driver: Driver | None = None
 
 
 in_use = _InUse()
@@ -32,11 +33,16 @@ def current() -> Slice:
     return in_use.slice
 
 
+def current_driver() -> Driver:
+    """The Driver that `%%tpu_driver` is using."""
+    if in_use.driver is None:
+        raise ReservationError("This notebook has no driver.", "A %%tpu_driver cell starts one.")
+    return in_use.driver
+
+
 def current_remote(driver: bool = False) -> Remote:
     """The slice, unless the driver is asked for or is all there is."""
-    if driver and in_use.driver is None:
-        raise ReservationError("This notebook has no driver.", "A %%tpu_driver cell starts one.")
-    return in_use.driver if in_use.driver and (driver or in_use.slice is None) else current()
+    return current_driver() if driver or (in_use.driver and not in_use.slice) else current()
 
 
 def remotes_in_use() -> list[Remote]:

@@ -35,6 +35,7 @@ _CLUSTER_SIDE = (
     "driver/**/*.py",
     "hardware/*.py",
     "host/**/*.py",
+    "libraries/*.py",
     "protocol/*.py",
 )
 _POLL_S = 0.1
@@ -61,7 +62,7 @@ def submit(api: RayApi, job: SliceJob, secret: str, listed: bool = True) -> None
     options = {
         "job": job.job_id,
         "holder": job.holder,
-        "shape": f"{job.shape.topology}:{job.shape.chip.name}",
+        "shape": f"{job.shape.topology}:{job.shape.chip.name}" if job.shape else "",
         "slices": job.slices,
         "secret-sha256": wire.hash_secret(secret),
     }
@@ -127,7 +128,9 @@ def ended_error(record: SliceRecord, reason: str, at: float | None = None) -> Re
     when = time.strftime(" It went at %H:%M:%S on %a %d %b.", time.localtime(at)) if at else ""
     return ReservationError(
         f"The slice {record.name} is no longer held: {reason}.{when}",
-        f"Reserve again with: %tpu_slice {record.shape}",
+        f"Reserve again with: %tpu_slice {record.shape}"
+        if record.shape
+        else "The next %%tpu_driver cell starts a new one.",
     )
 
 

@@ -8,9 +8,11 @@ from typing import Any
 from tpunb.client import registry
 from tpunb.client.cluster import Cluster, connect
 from tpunb.client.current import in_use
+from tpunb.client.driver import Driver
 from tpunb.client.names import slice_name
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
+from tpunb.clusters.target import OnStage
 from tpunb.errors import ClusterError, TpunbError
 
 # The last %tpu_connect's failure. Until one succeeds, nothing falls back to another cluster.
@@ -57,7 +59,7 @@ def switch_cluster(target: str, context: str | None = None) -> str:
             )
         if in_use.cluster:
             in_use.cluster.close()
-        in_use.cluster, in_use.slice = cluster, None
+        in_use.cluster, in_use.slice, in_use.driver = cluster, None, None
     return "\n".join(lines)
 
 
@@ -73,13 +75,34 @@ def reserve(*shape: str, name: str | None = None, **options: Any) -> Slice:
     return in_use.slice
 
 
-def release(name: str | None, force: bool = False) -> str:
+def use_driver(idle: str | None, env: list[str], on_stage: OnStage) -> tuple[Driver, bool]:
+    """Also whether this notebook has only now attached to it."""
+    known = in_use.driver
+    if known and known.has_ended:
+        in_use.driver = None
+        known.status()  # raises, saying when and why it went
+    if known and not idle and not env:
+        return known, False
+    driver = in_use.driver = cluster_in_use().driver(idle=idle, env=env, on_stage=on_stage)
+    for path in in_use.slice.synced if in_use.slice else ():
+        driver.sync(path)
+    return driver, known is None
+
+
+def release(name: str | None, force: bool = False, driver: bool = False) -> str:
+    """With no name, the notebook's slice, or its driver if that is all it has."""
+    if in_use.driver and name is None and (driver or in_use.slice is None):
+        ending, in_use.driver = in_use.driver, None
+        ending.release()
+        return f"Released {ending.name}."
+    name = name or (f"{slice_name(None)[:73]}-driver" if driver else None)
     held = in_use.slice
     if held and force and name is None:
         name = held.name
     elif held and not force and (name is None or slice_name(name) == held.name):
         release_slice(held)
-        return f"Released {held.name}."
+        rest = " Its driver runs on until %tpu_release --driver." if in_use.driver else ""
+        return f"Released {held.name}.{rest}"
     target = in_use.cluster.name if in_use.cluster else resolve_target(None).name
     # After a kernel restart, the notebook's slice is still held under its default name.
     if name is None and registry.find(target, slice_name(None)) is None:

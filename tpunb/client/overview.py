@@ -69,7 +69,7 @@ def _row(holding: Holding, current: Slice | None) -> list[str]:
     return [
         job.name + (" (this notebook)" if current and current.job_id == job.job_id else ""),
         job.owner,
-        f"{_times(job.slices)}{job.shape}{emulated}",
+        f"{_times(job.slices)}{job.shape or 'Ray driver'}{emulated}",
         status.state if status else "-",
         format_duration(status.held_s if status else holding.age_s),
         format_duration(status.idle_left_s) if status else "-",

@@ -28,7 +28,7 @@ from tpunb.hostsets import parse_hosts
 from tpunb.protocol import messages as m
 from tpunb.protocol import wire
 from tpunb.protocol.objects import Side
-from tpunb.units import format_bytes, parse_duration
+from tpunb.units import MAX_DURATION_S, format_bytes, parse_duration
 
 if TYPE_CHECKING:
     from tpunb.client.syncing import SyncedFolder
@@ -39,6 +39,7 @@ ANSWER_S = 10
 class Remote:
     """Leaving a `with` block releases it."""
 
+    size: str
     flag = ""  # what a magic needs on its line to mean this one
 
     def __init__(self, target: Target, record: SliceRecord, driver_url: str) -> None:
@@ -315,6 +316,11 @@ class Remote:
         self._control.ended = self._control.ended or job.ended_error(
             self._record, "it was released"
         )
+
+    def extend(self, by: Duration) -> None:
+        """Lengthens the idle limit, and starts its count again."""
+        limit_s = min(MAX_DURATION_S, self.status().idle_limit_s + parse_duration(by, "by"))
+        self._control.ask(m.Reserve(wait_s=0, idle_s=limit_s), ANSWER_S)
 
     def detach(self) -> None:
         """Disconnects and leaves the slice held."""

@@ -24,6 +24,7 @@ class Slice(Remote):
     def __init__(self, target: Target, record: SliceRecord, driver_url: str) -> None:
         super().__init__(target, record, driver_url)
         self.shape, self.slices = parse_shape(record.shape), record.slices
+        self.size = f"{self.slices} × {self.shape}" if self.slices > 1 else str(self.shape)
 
     def __repr__(self) -> str:
         emulated = ", emulated" if self.emulated else ""
@@ -32,11 +33,6 @@ class Slice(Remote):
     @property
     def emulated(self) -> bool:
         return any(host.emulated for host in self.hosts)
-
-    @property
-    def size(self) -> str:
-        """`4x4 v6e`, or `2 × 4x4 v6e`."""
-        return f"{self.slices} × {self.shape}" if self.slices > 1 else str(self.shape)
 
     def metrics(self) -> list[dict[str, Any]]:
         """The latest record for each chip. An unknown is None, with its reason in `gaps`."""

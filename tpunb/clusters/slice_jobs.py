@@ -16,7 +16,7 @@ class SliceJob:
     job_id: str
     name: str
     owner: str
-    shape: Shape
+    shape: Shape | None  # None for a Ray driver
     slices: int
     started_at: float = 0.0
     holds: bool = True  # False for a driver job, whose slices only have to exist
@@ -29,7 +29,7 @@ class SliceJob:
         return {
             "tpunb.name": self.name,
             "tpunb.owner": self.owner,
-            "tpunb.shape": str(self.shape),
+            "tpunb.shape": str(self.shape or ""),
             "tpunb.slices": str(self.slices),
         }
 
@@ -40,7 +40,9 @@ def slice_job(job: Job) -> SliceJob | None:
         name, owner, shape, slices = (
             job.metadata[f"tpunb.{key}"] for key in ("name", "owner", "shape", "slices")
         )
-        return SliceJob(job.id, name, owner, parse_shape(shape), int(slices), job.started_at)
+        return SliceJob(
+            job.id, name, owner, parse_shape(shape) if shape else None, int(slices), job.started_at
+        )
     return None
 
 
@@ -57,3 +59,20 @@ def live_slice_jobs(jobs: list[Job]) -> list[SliceJob]:
     }
     found = filter(None, (slice_job(job) for job in jobs if job.is_live))
     return [replace(job, owner=owners.get(job.job_id, job.owner)) for job in found]
+
+
+def want_metadata(job_id: str, shape: Shape, slices: int) -> dict[str, str]:
+    return {"tpunb.wanted-by": job_id, "tpunb.wanted": str(shape), "tpunb.slices": str(slices)}
+
+
+def wanted_slices(jobs: list[Job]) -> list[SliceJob]:
+    """What live drivers have last asked to exist, of each shape."""
+    live, wants = {job.id for job in jobs if job.is_live}, {}
+    for job in sorted(jobs, key=lambda job: job.started_at):
+        if (asker := job.metadata.get("tpunb.wanted-by")) in live:
+            shape, slices = (
+                parse_shape(job.metadata["tpunb.wanted"]),
+                int(job.metadata["tpunb.slices"]),
+            )
+            wants[asker, shape] = SliceJob(job.id, "", "", shape, slices, holds=False)
+    return list(wants.values())

@@ -46,6 +46,12 @@ class Target(abc.ABC):
     def driver_routes(self, node_address: str, port: int) -> list[tuple[str, int]]:
         """Where a driver that listens on the head's `port` may be reached from here."""
 
+    def started(self, on_stage: OnStage) -> RayApi:
+        """For a job that needs no slice."""
+        api = self.api()
+        assert api is not None, "a cluster that can be stopped overrides this"
+        return api
+
     def dashboard_url(self) -> str | None:
         """Where that is not simply the target's name."""
         return None

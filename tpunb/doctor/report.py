@@ -6,6 +6,9 @@ import importlib.metadata
 import platform
 import secrets
 from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from jupyter_core.paths import jupyter_path
 
 import tpunb
 from tpunb import settings
@@ -70,6 +73,13 @@ def _check_installation() -> Iterator[Check]:
     ]
     here = f"tpunb {tpunb.__version__}, Python {platform.python_version()}, {', '.join(versions)}"
     yield Check("This machine", "ok", here)
+    if any(
+        Path(folder, "package.json").exists() for folder in jupyter_path("labextensions", "tpunb")
+    ):
+        yield Check("JupyterLab sidebar", "ok", "installed")
+    else:
+        remedy = "Install Node 20 or newer and reinstall tpunb, or install a built wheel."
+        yield Check("JupyterLab sidebar", "note", f"missing: building it needs Node.\n{remedy}")
 
 
 def _check_labels(api: RayApi) -> str:

@@ -20,7 +20,8 @@ from tpunb.protocol import wire
 
 
 async def serve(arguments: argparse.Namespace) -> None:
-    demand = Demand(parse_shape(arguments.shape), arguments.slices, arguments.job, arguments.holder)
+    shape = parse_shape(arguments.shape) if arguments.shape else None
+    demand = Demand(shape, arguments.slices, arguments.job, arguments.holder)
     session = Session(demand)
     key = Key(arguments.secret_sha256)
     print(wire.key_line(str(key.path)))
@@ -43,7 +44,8 @@ def main() -> None:
         parser.add_argument(option, required=True)
     parser.add_argument("--slices", type=int, required=True)
     arguments = parser.parse_args()
-    ray.init(address="auto", log_to_driver=False, logging_level=logging.WARNING)
+    if arguments.shape:  # otherwise the kernel is the job's Ray driver
+        ray.init(address="auto", log_to_driver=False, logging_level=logging.WARNING)
     gc.freeze()  # a full collection over Ray's modules would stall a cell
     asyncio.run(serve(arguments))
 

@@ -27,7 +27,7 @@ from tpunb.units import format_duration, plural
 HostEvent = list[Any]
 OnEvents = Callable[[int, list[HostEvent]], None]
 
-_ACTOR_ENV = {
+ACTOR_ENV = {
     "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1",
     "RAY_worker_niceness": "0",
     # The sweeper ends the kernel, and needs it alive to find what its cells started.
@@ -111,6 +111,10 @@ class Hosts:
         except (RayError, asyncio.TimeoutError):
             self.dismiss()
 
+    def last_request(self) -> float:
+        """When Serve last had one, by the wall clock."""
+        return 0
+
     def dismiss(self) -> None:
         for seat in self._seats:
             ray.kill(seat.actor)
@@ -186,7 +190,7 @@ class Hosts:
                 num_cpus=0,
                 enable_task_events=False,  # a record for each poll would flood Ray's dashboard
                 resources={"TPU": seat.node.tpus},
-                runtime_env={"env_vars": _ACTOR_ENV, **({"pip": packages} if packages else {})},
+                runtime_env={"env_vars": ACTOR_ENV, **({"pip": packages} if packages else {})},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(
                     self._reservation.hosts_group, seat.bundle
                 ),

@@ -8,6 +8,7 @@ import json
 import time
 from collections.abc import Callable
 
+from tpunb.driver.head import HeadHost
 from tpunb.driver.hosts import HostEvent, Hosts
 from tpunb.driver.packages import Packages
 from tpunb.driver.recorder import Recorder
@@ -17,6 +18,7 @@ from tpunb.driver.sampling import keep_sampling
 from tpunb.driver.snapshot import Snapshot
 from tpunb.driver.stopping import STALLED_S
 from tpunb.errors import HostLostError, TpunbError
+from tpunb.host.startup import OWNER_VARIABLE
 from tpunb.protocol import messages as m
 
 
@@ -33,13 +35,14 @@ class Kernels:
         self._on_comm = on_comm
         self._sampling: asyncio.Task[None] | None = None
         self._snapshot: Snapshot | None = None  # taken, and yet to be restored
-        self.hosts = Hosts(self.reservation, self._on_events)
+        self._has_chips = demand.shape is not None
+        self.hosts = (Hosts if self._has_chips else HeadHost)(self.reservation, self._on_events)
         self.runner = CellRunner(self.hosts)
         self.recorder = Recorder([])
         self.packages = Packages(self.hosts, on_stage)
         self.comm_keys: dict[str, str] = {}  # by host 0's id: what every host calls that widget
         self.turn = asyncio.Lock()  # cells and restarts take turns
-        self.env: dict[str, str] = {}
+        self.env = {OWNER_VARIABLE: demand.holder.rpartition(" (")[0]}
         self.starts = 0
         self.is_restarting = self.is_installing = False
 
@@ -66,12 +69,14 @@ class Kernels:
         self.runner.reset()
         self.comm_keys.clear()
         self.starts += 1
-        if self._sampling is None:
+        if self._sampling is None and self._has_chips:
             self.recorder = Recorder([host.info for host in self.hosts.by_index])
             self._sampling = asyncio.create_task(keep_sampling(self.hosts, self.recorder))
         self.recorder.forget_launches()
 
     async def restart(self, keep: bool) -> m.Restored:
+        if keep and not self._has_chips and not self.runner.loss:
+            raise TpunbError("A driver's variables cannot be kept.", "Add --clear to restart it.")
         await self._end_running_cell(gently=keep)
         async with self.turn:
             self.is_restarting = True

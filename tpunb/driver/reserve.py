@@ -29,7 +29,7 @@ _PLACEMENT_S = 10
 
 @dataclass(frozen=True)
 class Demand:
-    shape: Shape
+    shape: Shape | None  # None for a Ray driver, which holds nothing
     count: int
     job_id: str
     holder: str
@@ -53,6 +53,8 @@ class Reservation:
     async def acquire(self, on_stage: OnStage, again: bool = False) -> None:
         """`again` is after a lost node, when the cluster may have no such slice for a while."""
         shape, count = self._demand.shape, self._demand.count
+        if shape is None:
+            return
         deadline = time.monotonic() + self.wait_s
         on_stage("Reserving the hosts", "")
         try:
@@ -84,6 +86,8 @@ class Reservation:
             self._withdraw_demand()
 
     async def is_intact(self) -> bool:
+        if self._demand.shape is None:
+            return True
         alive = {node.node_id for node in await asyncio.to_thread(live_nodes)}
         held = {node.node_id for taken in self.slices for node in taken.nodes}
         return bool(held) and held <= alive
@@ -98,11 +102,11 @@ class Reservation:
         is_placed = self._pending is not None and self._pending.wait(0.01)
         if is_placed:
             self._withdraw_demand()  # placed across slices, where it is in others' way
-        elif self._pending is None and self.awaited:
+        elif self._pending is None and self.awaited and self._demand.shape:
             demand = self._demand
             self._attempts += 1
             role = f"{inventory.DEMAND_ROLE}-{self._attempts}"
-            bundles, selectors = demand_bundles(demand.shape, demand.count, self.awaited)
+            bundles, selectors = demand_bundles(self._demand.shape, demand.count, self.awaited)
             name = inventory.group_name(demand.job_id, role, demand.holder)
             self._pending = placement_group(
                 bundles, "SPREAD", name, bundle_label_selector=selectors

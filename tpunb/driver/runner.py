@@ -135,7 +135,9 @@ class CellRunner:
         raise self.out_of_step
 
     def _show_what_is_due(self, cell: Cell) -> None:
-        if not self._has_warned and not all(host.sees_launches for host in self._hosts.by_index):
+        if not self._has_warned and not all(
+            h.sees_launches or not h.info.device_ids for h in self._hosts.by_index
+        ):
             self._has_warned = True
             cell.show([Note(text=_UNGUARDED)])
         if cut := self._stray_was_cut & cell.running:

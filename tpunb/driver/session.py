@@ -26,15 +26,15 @@ class Session:
     def __init__(self, demand: Demand) -> None:
         self.journal = Journal()
         self._lease = Lease(last_client=time.monotonic())
-        self._kernels = Kernels(
+        self.kernels = Kernels(
             demand,
             self._on_stage,
             self._note_activity,
             lambda comm: self.journal.publish(None, comm),
         )
-        self._errands = Errands(self._kernels, self._note_activity)
+        self._errands = Errands(self.kernels, self._note_activity)
         self.relay = self._errands.relay
-        self._runner = self._kernels.runner
+        self._runner = self.kernels.runner
         self._starting: asyncio.Task[None] | None = None
         self._stage: m.Stage | None = None
         self._requests: OrderedDict[str, asyncio.Task[m.Reply]] = OrderedDict()
@@ -51,7 +51,7 @@ class Session:
                 await asyncio.wait_for(self._ending.wait(), _CHECK_S)
         for task in filter(None, [self._starting, *self._requests.values()]):
             task.cancel()
-        await self._kernels.close()
+        await self.kernels.close()
         ended = m.Ended(reason=self._end_reason, at=time.time())
         self.journal.publish(None, ended)
         return ended
@@ -108,24 +108,24 @@ class Session:
             case m.GetStatus():
                 pass
             case m.GetMetrics():
-                return self._kernels.recorder.report(body, self._status())
+                return self.kernels.recorder.report(body, self._status())
             case _ if self._lease.held_since is None:
                 raise ClusterError("The slice is still being reserved.", "Wait until it is ready.")
             case m.Run():
                 return await self._run(request_id, body)
             case m.Restart():
                 self._stage, self._latest_cell = None, None
-                restored = await self._kernels.restart(body.keep)
+                restored = await self.kernels.restart(body.keep)
                 return self._status().model_copy(update={"restored": restored})
             case m.Install():
                 self._stage = None
-                return await self._kernels.install(body)
+                return await self.kernels.install(body)
             case _:
                 return await self._errands.carry_out(body)
         return self._status()
 
     async def _reserve(self, request: m.Reserve) -> None:
-        kernels = self._kernels
+        kernels = self.kernels
         changed = {n: value for n, value in request.env.items() if kernels.env.get(n) != value}
         kernels.env.update(changed)
         if request.idle_s is not None:
@@ -150,7 +150,7 @@ class Session:
         def publish(event: m.Output | m.Finished) -> None:
             self.journal.publish(request_id, event)
 
-        kernels = self._kernels
+        kernels = self.kernels
         if queued := kernels.turn.locked():
             if not kernels.is_restarting:
                 self._runner.check_usable()
@@ -189,12 +189,13 @@ class Session:
                 self._latest_cell = None
 
     def _keep_lease(self, clients: int) -> None:
-        now, kernels = time.monotonic(), self._kernels
+        now, kernels = time.monotonic(), self.kernels
         if clients:
             self._lease.last_client = now
         # Where launches cannot be seen, a running cell counts as activity.
         blind = self._runner.cell and not all(h.sees_launches for h in kernels.hosts.by_index)
-        if blind or kernels.is_restarting or kernels.is_installing:
+        was_asked = time.time() - kernels.hosts.last_request() < 4 * _CHECK_S
+        if was_asked or blind or kernels.is_restarting or kernels.is_installing:
             self._note_activity()
         if warning := self._lease.warning(now):
             self.journal.publish(None, m.Notice(text=warning))
@@ -202,7 +203,7 @@ class Session:
             self.end_soon(reason)
 
     def _note_activity(self) -> None:
-        self._lease.last_activity = time.monotonic()
+        self._lease.last_activity, self._lease.has_warned = time.monotonic(), False
 
     def _on_stage(self, name: str, detail: str) -> None:
         stage = m.Stage(name=name, detail=detail)
@@ -213,12 +214,13 @@ class Session:
     def _status(self) -> m.Status:
         now, lease, cell = time.monotonic(), self._lease, self._latest_cell
         return m.Status(
-            state="reserving" if lease.held_since is None else self._kernels.state,
+            state="reserving" if lease.held_since is None else self.kernels.state,
             held_s=now - (lease.held_since or now),
             idle_limit_s=lease.idle_limit_s,
             idle_left_s=lease.idle_left_s(now),
-            hosts=[host.info for host in self._kernels.hosts.by_index],
-            starts=self._kernels.starts,
+            hosts=[host.info for host in self.kernels.hosts.by_index],
+            starts=self.kernels.starts,
+            is_expiring=lease.has_warned,
             raised_on=self._runner.raised_on,
             latest_cell=cell and cell.model_copy(update={"next_seq": self.journal.next_seq}),
         )

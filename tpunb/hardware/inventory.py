@@ -83,6 +83,10 @@ def holder_of_group(name: str) -> str | None:
     return f"the placement group {name}" if name else OTHER_WORK
 
 
+def is_tpunb_holder(holder: str) -> bool:
+    return holder != OTHER_WORK and not holder.startswith("the placement group ")
+
+
 def uses_tpus(resources: Mapping[str, float]) -> bool:
     """Whether a demand takes chips or a slice's head resource."""
     return any(

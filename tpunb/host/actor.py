@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import importlib.util
 import os
+import shutil
 import socket
 import tempfile
 from collections.abc import Awaitable
@@ -56,16 +57,27 @@ class HostActor:
 
     async def start_kernel(self, plan: KernelPlan) -> DeviceReport | TpunbError:
         try:
-            if not self._emulated:
+            if not self._emulated and not plan.is_ray_driver:
                 await asyncio.to_thread(chip_files.wait_until_free, chip_files.tpu_device_files())
             self._kernel = KernelProcess(plan, self._workspace)
             report = await self._kernel.started()
+            if plan.is_ray_driver:
+                return report
             check_devices(plan, report, self._emulated)
         except TpunbError as error:
             return error
         chips = HostChips(plan.local_devices // plan.devices_per_chip, plan.devices_per_chip)
         self._sampler = Sampler(sources_for(chips, self._kernel, os.environ))
         return report
+
+    def last_request(self) -> float:
+        marker = self._workspace.activity
+        return marker.stat().st_mtime if marker.exists() else 0
+
+    async def adopt_working_dir(self) -> None:
+        """For a batch job, whose files Ray has put in this process's folder."""
+        ours = shutil.ignore_patterns("tpunb", ".tpunb-*")
+        shutil.copytree(Path.cwd(), self._workspace.work, ignore=ours, dirs_exist_ok=True)
 
     async def sample(self) -> Reading | str:
         return self._sampler.sample() if self._sampler else "the kernel is starting"

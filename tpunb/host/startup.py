@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tpunb.errors import ReservationError
 
+OWNER_VARIABLE = "TPUNB_OWNER"
 _TPU_PROCESS_PORT = "8471"
 _MEGASCALE_PORT = "8081"
 
@@ -28,6 +29,10 @@ class KernelPlan:
     devices_per_chip: int
     hash_seed: int
     user_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_ray_driver(self) -> bool:
+        return not self.local_devices
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ def kernel_environment(plan: KernelPlan, node_env: Mapping[str, str], cpus: int)
     env = {name: value for name, value in node_env.items() if not name.startswith("JPY_")}
     env["PYTHONHASHSEED"] = str(plan.hash_seed)  # or sets iterate in another order on each host
     env["PYTHONUNBUFFERED"] = "1"
+    if plan.is_ray_driver:
+        return {**env, **plan.user_env}
     env["TPU_WORKER_ID"] = str(plan.worker_id)
     if is_emulated(node_env):
         env["OMP_NUM_THREADS"] = str(max(1, cpus // plan.process_count))

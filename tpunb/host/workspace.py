@@ -18,6 +18,7 @@ class Workspace:
         self.work = self.folder / "work"  # where cells run, and synced files land
         self.snapshot = self.folder / "snapshot"
         self.packages = self.folder / "packages"  # a numbered folder for each install
+        self.activity = self.folder / "activity"  # touched by each Serve request
         self._synced = self.folder / "synced.json"
 
     @classmethod

@@ -12,6 +12,7 @@ def register(shell: InteractiveShell) -> None:
     from tpunb.magics.assistance import Assistance
     from tpunb.magics.cells import CellMagics
     from tpunb.magics.clusters import ClusterMagics
+    from tpunb.magics.driver import DriverMagics
     from tpunb.magics.routing import RoutingMagics
     from tpunb.magics.slices import SliceMagics
     from tpunb.magics.transfers import TransferMagics
@@ -19,5 +20,7 @@ def register(shell: InteractiveShell) -> None:
     if "RoutingMagics" in shell.magics_manager.registry:  # %reload_ext would hook in twice
         return
     routing = RoutingMagics(shell)
-    shell.register_magics(SliceMagics, CellMagics, TransferMagics, ClusterMagics, routing)
+    shell.register_magics(
+        SliceMagics, CellMagics, TransferMagics, ClusterMagics, DriverMagics, routing
+    )
     Assistance(shell, lambda: routing.is_auto)

@@ -40,7 +40,7 @@ _STATUS = LineParser("%tpu_status")
 _RESTART = LineParser("%tpu_restart", "[--clear] [--driver]", driver=True)
 _RESTART.add_argument("--clear", action="store_true")
 
-_RELEASE = LineParser("%tpu_release", "[NAME] [--force]")
+_RELEASE = LineParser("%tpu_release", "[NAME] [--force] [--driver]", driver=True)
 _RELEASE.add_argument("--force", action="store_true")
 _RELEASE.add_argument("name", nargs="?")
 

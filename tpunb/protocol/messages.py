@@ -357,6 +357,7 @@ class Status(Message):
     hosts: list[HostInfo]
     starts: int = 0  # how often the kernels were started; `hosts` changes only with it
     latest_cell: LatestCell | None = None
+    is_expiring: bool = False
     raised_on: list[int] = []  # in the last cell
     restored: Restored | None = None  # in answer to a Restart
 

@@ -84,3 +84,15 @@ def ended_line(ended: Ended) -> str:
 def find_ended(log: str) -> Ended | None:
     match = re.search(rf"^{_ENDED} (\d+): (.*)$", log, re.MULTILINE)
     return Ended(at=int(match[1]), reason=match[2]) if match else None
+
+
+# A cell's output is how a client learns of an endpoint.
+
+
+def serving_line(port: int, route: str) -> str:
+    return f"Serving on the head's port {port} at {route}"
+
+
+def find_serving(text: str) -> list[tuple[int, str]]:
+    found = re.findall(r"Serving on the head's port (\d+) at (\S+)", text)
+    return [(int(port), route) for port, route in found]

@@ -4,30 +4,28 @@ from __future__ import annotations
 
 from typing import Any
 
+from tpunb.client.remote import Remote
 from tpunb.client.slice import Slice
 from tpunb.client.stages import TimedStage
 from tpunb.errors import TpunbError
 
 
-def card_data(held: Slice) -> dict[str, Any]:
-    slices = f" --slices {held.slices}" if held.slices > 1 else ""
-    card = {
-        "line": f"%tpu_slice {held.shape}{slices}",
-        "name": held.name,
-        "shape": held.size,
-        "cluster": held.cluster_name,
-        "chips": held.shape.chips * held.slices,
-        "hosts": len(held.hosts),
-        "emulated": held.emulated,
-        "caveat": held.caveat,
-    }
+def card_data(held: Remote) -> dict[str, Any]:
+    card: dict[str, Any] = {"name": held.name, "shape": held.size, "cluster": held.cluster_name}
+    if isinstance(held, Slice):
+        slices = f" --slices {held.slices}" if held.slices > 1 else ""
+        card.update(line=f"%tpu_slice {held.shape}{slices}", chips=held.shape.chips * held.slices)
     try:
-        status = held.read_metrics(most_frames=0).status
+        status = held.status()
     except TpunbError as error:
         state = "unreachable" if held.is_held() else "released"
         return {**card, "state": state, "problem": str(error).splitlines()[0]}
     return {
         **card,
+        "hosts": len(held.hosts),
+        "emulated": any(host.emulated for host in held.hosts),
+        "caveat": held.caveat,
+        "is_expiring": status.is_expiring,
         "state": status.state,
         "held_s": round(status.held_s),
         "idle_left_s": round(status.idle_left_s),

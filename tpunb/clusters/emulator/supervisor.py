@@ -55,7 +55,8 @@ class Supervisor:
                 closed.close()
                 last_used = time.monotonic()
             if self._listener in readable:
-                self._serve(self._listener.accept()[0])
+                if self._serve(self._listener.accept()[0]):
+                    last_used = time.monotonic()
                 continue
             self._replace_dead_hosts()
             if self._record.fixed_shapes is not None or self._claims or self._has_jobs():
@@ -69,12 +70,13 @@ class Supervisor:
         except ClusterError:
             return True  # a dashboard that is slow under load is no reason to end its jobs
 
-    def _serve(self, client: socket.socket) -> None:
+    def _serve(self, client: socket.socket) -> bool:
+        """Returns whether it was asked for anything."""
         with client.makefile("rb") as stream:
             line = stream.readline()
         if not line:  # only a check that the emulator is there
             client.close()
-            return
+            return False
         try:
             while self._unbuilt:
                 self._add_slice(self._unbuilt.pop(0), client)
@@ -87,11 +89,13 @@ class Supervisor:
             _tell(client, "error", type(error).__name__, str(error))
         if client not in self._claims:
             client.close()
+        return True
 
     def _grow_for(self, new: SliceJob, client: socket.socket) -> None:
+        assert new.shape is not None
         known = [*self._claims.values(), *filter(None, map(slice_job, self._api.live_jobs())), new]
-        wanted: Counter[Shape] = Counter()
-        for job in {job.job_id: job for job in known}.values():
+        wanted: Counter[Shape | None] = Counter()
+        for job in {(job.job_id, job.shape): job for job in known}.values():
             wanted[job.shape] += job.slices
         existing = sum(built.shape == new.shape for built in self._slices)
         missing = [new.shape] * (wanted[new.shape] - existing)
@@ -114,7 +118,7 @@ class Supervisor:
         for shape in missing:
             self._add_slice(shape, client)
 
-    def _unwanted_slices(self, wanted: Counter[Shape]) -> list[_Slice]:
+    def _unwanted_slices(self, wanted: Counter[Shape | None]) -> list[_Slice]:
         free = {found.name for found in find_slices(self._api.nodes()) if found.free}
         return [built for built in self._slices if built.name in free and not wanted[built.shape]]
 

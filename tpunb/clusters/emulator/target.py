@@ -38,6 +38,10 @@ class EmulatorTarget(Target):
         with _ask([shape] * count, False, claim, on_stage) as record:
             yield _api(record)
 
+    def started(self, on_stage: OnStage) -> RayApi:
+        with _ask([], False, {}, on_stage) as record:
+            return _api(record)
+
     def driver_routes(self, node_address: str, port: int) -> list[tuple[str, int]]:
         return [("127.0.0.1", port)]
 

@@ -20,7 +20,7 @@ from tpunb.clusters.kuberay.raycluster import (
 )
 from tpunb.clusters.kuberay.scale_plan import Change
 from tpunb.clusters.ray_api import RayApi
-from tpunb.clusters.slice_jobs import SliceJob, live_slice_jobs
+from tpunb.clusters.slice_jobs import SliceJob, live_slice_jobs, wanted_slices
 from tpunb.errors import ClusterError
 from tpunb.hardware.inventory import ClusterSlice, find_slices
 from tpunb.hardware.shapes import Shape
@@ -135,4 +135,7 @@ class Scaler:
             "pods", self._namespace, labelSelector=f"ray.io/cluster={self._name}"
         )
         slices = find_slices(ray.nodes())
-        return _Scene(cluster, tpu_groups(cluster), live_slice_jobs(ray.jobs()), slices, pods)
+        jobs = ray.jobs()
+        return _Scene(
+            cluster, tpu_groups(cluster), live_slice_jobs(jobs) + wanted_slices(jobs), slices, pods
+        )

@@ -58,7 +58,12 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
     kernel.before_cell, kernel.after_cell = reloader.reload, services.after_cell
     shell.ast_transformers.append(reloader)
     try:
-        report, own_services = _start_jax(plan, shell, guard, services)
+        if plan.is_ray_driver:
+            from tpunb.host.kernel.ray_start import start_ray
+
+            report, own_services = start_ray(reloader), list[object]()
+        else:
+            report, own_services = _start_jax(plan, shell, guard, services)
     except Exception as error:
         side.fail(call_id, ReservationError(f"{type(error).__name__}: {error}"))
         return

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import io
-import pdb
 import threading
 from typing import Any
 
 from IPython.core.completer import provisionalcompleter
+from IPython.core.debugger import OldPdb  # the standard one; ipykernel replaces pdb.Pdb
 from IPython.utils.tokenutil import token_at_cursor
 
 from tpunb.errors import TpunbError
@@ -78,8 +78,8 @@ class Introspection:
         return printed.getvalue()
 
 
-def _open(traceback: Any) -> pdb.Pdb:
-    debugger = pdb.Pdb(stdin=io.StringIO(), stdout=io.StringIO(), nosigint=True, readrc=False)
+def _open(traceback: Any) -> Any:
+    debugger = OldPdb(stdin=io.StringIO(), stdout=io.StringIO(), nosigint=True, readrc=False)
     debugger.reset()
     debugger.setup(None, traceback)
     own = [

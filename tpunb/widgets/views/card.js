@@ -41,7 +41,7 @@ export function createCard({ act, more = () => [] }) {
     const state = el("span", { class: "tpunb-state", "data-state": card.state }, card.state);
     const facts = [
       ["Cluster", card.cluster],
-      ["Size", `${counted(card.chips, "chip")}${card.hosts ? `, ${counted(card.hosts, "host")}` : ""}`],
+      card.chips && ["Size", `${counted(card.chips, "chip")}${card.hosts ? `, ${counted(card.hosts, "host")}` : ""}`],
       ...(card.facts ?? []),
       card.held_s != null && ["Held for", duration(card.held_s)],
       card.idle_left_s != null && ["Idle time left", duration(card.idle_left_s)],

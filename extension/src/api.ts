@@ -1,0 +1,53 @@
+import { URLExt } from "@jupyterlab/coreutils";
+import { ServerConnection } from "@jupyterlab/services";
+
+export interface SliceCard {
+  id: string;
+  name: string;
+  shape: string;
+  state: string;
+  chips: number;
+  notebook: string | null;
+  held_s?: number;
+  idle_left_s?: number;
+  is_expiring?: boolean;
+  utilization?: string;
+  working?: string;
+}
+
+export interface ClusterOffers {
+  name: string;
+  emulated: boolean;
+  problem?: string;
+  offers: { chip: string; shape: [string]; live: number; free: number; addable: number }[];
+}
+
+export interface MetricsUpdate {
+  times?: number[];
+  starts?: number;
+  gone?: boolean;
+}
+
+export const settings = { defaultCluster: "", refreshSeconds: 2 };
+
+async function respond(path: string, body?: object): Promise<Response> {
+  const server = ServerConnection.makeSettings();
+  const init = body ? { method: "POST", body: JSON.stringify(body) } : {};
+  const response = await ServerConnection.makeRequest(URLExt.join(server.baseUrl, "tpunb", path), init, server);
+  if (!response.ok) throw await ServerConnection.ResponseError.create(response);
+  return response;
+}
+
+export async function request<Answer>(path: string, body?: object): Promise<Answer> {
+  return (await respond(path, body)).json();
+}
+
+export async function loadPlotly(): Promise<unknown> {
+  const page = globalThis as { tpunbPlotly?: Promise<unknown> }; // shared with the widgets
+  if (!page.tpunbPlotly) {
+    const module = { exports: {} };
+    new Function("module", await (await respond("plotly.js")).text())(module);
+    page.tpunbPlotly = Promise.resolve(module.exports);
+  }
+  return page.tpunbPlotly;
+}

@@ -1,0 +1,47 @@
+import { Notification } from "@jupyterlab/apputils";
+import { Signal } from "@lumino/signaling";
+
+import { request, SliceCard } from "./api";
+import { Poller } from "./poller";
+import { duration } from "./views";
+
+/** The user's slices. The status bar and the warnings need them even when no panel is open. */
+export class Holdings {
+  cards: SliceCard[] = [];
+  readonly changed = new Signal<this, void>(this);
+  readonly poller = new Poller(() => this.refresh());
+  private warnings = new Map<string, string>();
+
+  async act(id: string, action: string): Promise<void> {
+    await request(`slices/${id}/${action}`, {});
+    await this.poller.now();
+  }
+
+  private async refresh(): Promise<void> {
+    this.cards = await request<SliceCard[]>("slices");
+    this.warn();
+    this.changed.emit();
+  }
+
+  private warn(): void {
+    const due = new Map<string, () => string>();
+    for (const { id, name, state, is_expiring, idle_left_s } of this.cards) {
+      const offer = (label: string, action: string) => ({ autoClose: false as const, actions: [{ label, callback: () => void this.act(id, action) }] });
+      if (state === "host lost") {
+        due.set(`${id} lost`, () => Notification.error(`The slice ${name} lost a host, and is still held.`, offer("Restart", "restart")));
+      }
+      if (is_expiring) {
+        const text = `The slice ${name} is idle, and will be released in ${duration(idle_left_s)}.`;
+        due.set(`${id} idle`, () => Notification.warning(text, offer("Keep it", "extend")));
+      }
+    }
+    for (const [key, shown] of this.warnings) {
+      if (due.has(key)) continue;
+      Notification.dismiss(shown);
+      this.warnings.delete(key);
+    }
+    for (const [key, show] of due) {
+      if (!this.warnings.has(key)) this.warnings.set(key, show());
+    }
+  }
+}

@@ -1,0 +1,2 @@
+import "../../tpunb/widgets/views/views.css";
+import "./lab.css";

@@ -1,0 +1,98 @@
+"""The sidebar in real JupyterLab, under a base URL as on JupyterHub."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+from playwright.sync_api import expect
+
+import tpunb
+from tests.browser import TOKEN, NotebookPage, chromium, jupyter_server
+from tests.helpers import eventually, free_port
+from tpunb.client import registry
+
+BUILT = Path(sys.prefix, "share/jupyter/labextensions/tpunb")
+pytestmark = pytest.mark.skipif(
+    not BUILT.exists(), reason="the extension is not built; that needs Node"
+)
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    with jupyter_server(folder, base="/user/a/") as url:
+        yield url, folder
+
+
+def test_every_route_wants_a_token_and_a_dead_cluster_is_shown_as_such(lab):
+    url = f"{lab[0]}tpunb/"
+    routes = {
+        "GET": ["slices", "catalog", "plotly.js"],
+        "POST": ["clusters", "tutorials", "slices/a/release", "slices/a/metrics"],
+    }
+    assert {
+        requests.request(method, url + path).status_code
+        for method, paths in routes.items()
+        for path in paths
+    } == {403}
+    dead = {
+        "json": {"cluster": f"127.0.0.1:{free_port()}"},
+        "headers": {"Authorization": f"token {TOKEN}"},
+    }
+    assert eventually(lambda: "Cannot reach Ray" in requests.post(f"{url}clusters", **dead).text)
+
+
+def test_it_adds_little_to_labs_start():
+    assert sum(path.stat().st_size for path in BUILT.glob("static/*.js")) < 150_000
+
+
+def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):
+    with chromium() as browser:
+        notebook = NotebookPage(browser, *lab, "train.ipynb", ["", "while True: pass"])
+        page, seen = notebook.page, []
+        page.on("response", lambda response: "/tpunb/" in response.url and seen.append(response))
+        page.get_by_title("TPU slices").click()
+        sidebar = page.locator("#tpunb-sidebar")
+        sidebar.get_by_role("button", name="New slice").click()
+        page.locator('#tpunb-picker [data-key="v5e"]').click()
+        page.locator('#tpunb-picker [data-key="2x2"]').click()
+        page.get_by_role("button", name="Insert cell").click()
+        expect(notebook.cell(0)).to_contain_text("%tpu_slice 2x2 v5e")
+        notebook.run(0)
+        expect(sidebar).to_contain_text(re.compile("2x2 v5e.*ready.*train.ipynb.*Chip-hours"))
+
+        notebook.cell(1).locator(".cm-content").click()
+        page.keyboard.press("Alt+Shift+T")
+        expect(notebook.cell(1)).to_have_class(re.compile("tpunb-slice-cell"))
+        notebook.start(1)
+        expect(page.locator(".tpunb-status")).to_have_text(
+            re.compile(r"2x2 v5e · running · Process CPU ([3-9]\d|1\d\d)%")
+        )
+        assert not any("plotly" in response.url for response in seen)
+        notebook.shut_down_kernel()
+        sidebar.get_by_title("Open the monitor").click()
+        lines = page.locator(".tpunb-lab .scatterlayer .trace")
+        expect(lines).to_have_count(4)
+        [record] = registry.all_records()
+        assert not any(record.secret in response.text() for response in list(seen))
+        with page.expect_response(
+            lambda response: (
+                "workspaces" in response.url
+                and "tpunb-monitor" in (response.request.post_data or "")
+            )
+        ):
+            sidebar.get_by_role("button", name="Extend 1 h").click()
+            page.get_by_role("tab", name="train.ipynb").click()
+        expect(sidebar).to_contain_text(re.compile("Idle time left(1 h 59|2 h)"))
+        page.reload()
+        expect(lines).to_have_count(4)
+
+        tpunb.connect("local").reserve("2x2 v5e", name=record.name, idle="45s").detach()
+        expect(page.locator(".jp-toast-message")).to_contain_text("will be released")
+        sidebar.get_by_role("button", name="Release").click()
+        sidebar.get_by_role("button", name="Yes, release").click()
+        expect(sidebar).to_contain_text(re.compile(r"You hold no slice.*2x2 v5e: 1 of 1 free"))
+        expect(page.locator(".tpunb-monitor")).to_contain_text("no longer held")
+        assert notebook.problems == []

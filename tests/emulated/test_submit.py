@@ -1,0 +1,57 @@
+import nbformat
+import pytest
+
+import tpunb
+from tests.helpers import tpunb_command
+
+SCRIPT = """
+import os, sys, jax, helper
+marker = sys.argv[1]
+if jax.process_index() == 1 and not os.path.exists(marker):
+    open(marker, "w").close()
+    os.kill(os.getpid(), 9)
+print(jax.device_count(), helper.WORD)
+sys.exit(3)
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_a_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    assert tpunb.connect("local").holdings() == []
+
+
+def test_a_script_is_retried_after_a_lost_host_and_gives_its_exit_code(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "helper.py").write_text("WORD = 'shipped'")
+    done = tpunb_command(
+        "submit", "2x2x2:v4", "train.py", "--retries", "1", "--", str(tmp_path / "died")
+    )
+    assert done.returncode == 3, done.stdout + done.stderr
+    assert done.stdout.partition("Starting again")[2].count("8 shipped\n") == 1
+
+
+def test_a_detached_notebook_is_fetched_later(tmp_path):
+    sources = [
+        "%load_ext tpunb\n%tpu_slice 4x4 v6e",
+        "rate = 2\n%tpu_push rate",
+        "%%tpu\nimport jax\nprint(rate * jax.device_count())",
+        "%tpu_release",
+    ]
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), "run.ipynb"
+    )
+    job_id = tpunb_command("submit", "2x2x2:v4", "run.ipynb", "--detach").stdout.strip()
+    done = tpunb_command("result", job_id)
+    assert done.returncode == 0, done.stdout + done.stderr
+    executed = nbformat.read("run.executed.ipynb", 4)
+    nbformat.validate(executed)
+    assert [output.text for cell in executed.cells for output in cell.outputs] == ["16\n"]
+
+
+def test_what_needs_a_live_notebook_is_refused_first():
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("%%tpu_driver\n1")]), "run.ipynb"
+    )
+    assert "Cell 1 uses %%tpu_driver" in tpunb_command("submit", "2x2x2:v4", "run.ipynb").stderr

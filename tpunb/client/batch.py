@@ -1,0 +1,190 @@
+"""`tpunb submit`: a script or a notebook as a Ray job that needs no laptop."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import io
+import json
+import secrets
+import time
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from tpunb import settings
+from tpunb.client import job
+from tpunb.client.batch_steps import notebook_steps, script_steps
+from tpunb.client.growing import undo_growth
+from tpunb.client.names import slug
+from tpunb.client.source_tree import list_files
+from tpunb.clusters.slice_jobs import SliceJob
+from tpunb.clusters.target import OnStage, Target
+from tpunb.errors import ClusterError, TpunbError
+from tpunb.hardware.inventory import choose_free, find_slices
+from tpunb.hardware.shapes import Shape
+from tpunb.protocol import batch
+from tpunb.protocol import messages as m
+from tpunb.units import format_bytes
+
+_ENTRYPOINT = f"python -m tpunb.driver.batch {batch.PLAN_FILE}"
+_MAX_UPLOAD_BYTES = 100 << 20  # Ray's limit
+_MAX_CONFIG_MAP_BYTES = 1_000_000
+
+
+@dataclass
+class Submission:
+    shape: Shape
+    slices: int
+    file: Path
+    arguments: Sequence[str]
+    reserve: m.Reserve
+    retries: int
+
+    def submit(self, target: Target, on_stage: OnStage) -> str:
+        """Returns the job's id."""
+        name = f"{slug(self.file.stem, 40)}-{secrets.token_hex(3)}"
+        described = SliceJob(f"tpunb-{name}", name, settings.owner(), self.shape, self.slices)
+        self.reserve.awaited = target.awaited_hosts(self.shape)
+        package = self._package(described.holder, _MAX_UPLOAD_BYTES)
+        try:
+            with target.provide(described.job_id, self.shape, self.slices, on_stage) as api:
+                if not self.reserve.awaited:
+                    choose_free(find_slices(api.nodes()), self.shape, self.slices)
+                uri = api.upload(
+                    f"_ray_pkg_{hashlib.sha256(package).hexdigest()[:16]}.zip", package
+                )
+                api.submit(
+                    described.job_id, _ENTRYPOINT, {"working_dir": uri}, described.metadata()
+                )
+        except BaseException:
+            undo_growth(target)
+            raise
+        return described.job_id
+
+    def as_rayjob(self, **typed: Any) -> str:
+        """With a cluster of its own. The code travels in a ConfigMap."""
+        from tpunb.clusters.kuberay import manifest
+
+        options = manifest.ClusterOptions(
+            **{
+                "name": slug(self.file.stem, 30).replace("_", "-") or "job",
+                **typed,
+                "max_slices": self.slices,
+            }
+        )
+        self.reserve.awaited = m.AwaitedHosts(chips_per_host=self.shape.chips_per_host, selector={})
+        package = self._package(f"{settings.owner()} ({options.name})", _MAX_CONFIG_MAP_BYTES)
+        spec = manifest.ray_cluster([self.shape], options)["spec"]
+        del spec["enableInTreeAutoscaling"], spec["autoscalerOptions"]
+        spec["workerGroupSpecs"][0].update(replicas=self.slices, minReplicas=self.slices)
+        for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
+            pod = group["template"]["spec"]
+            pod["volumes"] = [{"name": "code", "configMap": {"name": options.name}}]
+            pod["containers"][0]["volumeMounts"] = [{"name": "code", "mountPath": "/tpunb"}]
+        metadata = {"name": options.name, "namespace": options.namespace}
+        code = {"job.zip": base64.b64encode(package).decode()}
+        rayjob = {
+            "entrypoint": _ENTRYPOINT,
+            "runtimeEnvYAML": json.dumps({"working_dir": "file:///tpunb/job.zip"}),
+            "shutdownAfterJobFinishes": True,
+            "rayClusterSpec": spec,
+        }
+        queue = {"labels": {manifest.QUEUE_LABEL: options.queue}} if options.queue else {}
+        documents = [
+            {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "binaryData": code},
+            {
+                "apiVersion": "ray.io/v1",
+                "kind": "RayJob",
+                "metadata": {**metadata, **queue},
+                "spec": rayjob,
+            },
+        ]
+        return manifest.as_yaml(
+            ["Too large for kubectl apply. Use: kubectl create -f -"], documents
+        )
+
+    def _package(self, holder: str, most_bytes: int) -> bytes:
+        """tpunb's cluster side, the plan, and the file's folder as %tpu_sync would ship it."""
+        folder, buffer = self.file.resolve().parent, io.BytesIO(job.cluster_package())
+        plan = self._plan(holder)
+        with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+            archive.writestr(batch.PLAN_FILE, plan.model_dump_json())
+            for name in {*list_files(folder), *([] if plan.notebook else [self.file.name])}:
+                if Path(name).parts[0] != "tpunb":
+                    archive.write(folder / name, name)
+        if (size := buffer.getbuffer().nbytes) > most_bytes:
+            raise TpunbError(
+                f"{folder} packs to {format_bytes(size)}, over the limit of "
+                f"{format_bytes(most_bytes)}.",
+                "List what the job does not need in a .gitignore, or move the file to a "
+                "folder of its own.",
+            )
+        return buffer.getvalue()
+
+    def _plan(self, holder: str) -> batch.Plan:
+        steps, kept = script_steps(self.file.name, self.arguments), None
+        if self.file.suffix.lower() == ".ipynb":
+            try:
+                notebook = nbformat.reads(self.file.read_text(encoding="utf-8-sig"), 4)
+            except (ValueError, AttributeError, nbformat.ValidationError):
+                raise TpunbError(
+                    f"{self.file} is not a notebook.", "Save it again from Jupyter."
+                ) from None
+            steps = notebook_steps(notebook.cells, self.shape.hosts * self.slices)
+            for cell in notebook.cells:
+                cell.update(
+                    {"outputs": [], "execution_count": None} if cell.cell_type == "code" else {}
+                )
+            kept = (self.file.stem, nbformat.writes(notebook))
+        return batch.Plan(
+            shape=str(self.shape),
+            slices=self.slices,
+            holder=holder,
+            reserve=self.reserve,
+            retries=self.retries,
+            steps=steps,
+            notebook=kept,
+        )
+
+
+def follow(target: Target, job_id: str, write: Callable[[str], None]) -> batch.Result:
+    shown = 0
+    while True:
+        if not (api := target.api()) or not (state := api.job(job_id)):
+            raise ClusterError(
+                f"{target.name} has no job {job_id}.", "A cluster forgets its jobs when it stops."
+            )
+        log = api.logs(job_id)
+        lines = log.partition(batch.STARTED + "\n")[2].splitlines(keepends=True)
+        whole = [
+            line for line in lines if line.endswith("\n") and not line.startswith(batch.RESULT)
+        ]
+        write("".join(whole[shown:]))
+        shown = len(whole)
+        if not state.is_live:
+            undo_growth(target)
+            if result := batch.find_result(log):
+                return result
+            raise ClusterError(f"The job {job_id} ended as {state.status}.", *log.splitlines()[-8:])
+        time.sleep(0.5 + len(log) / 1e6)
+
+
+def save_notebook(result: batch.Result, path: Path | None) -> Path | None:
+    """By default beside this folder's other files, under a name that is not taken."""
+    if not result.notebook:
+        return None
+    stem, notebook = Path(result.notebook[0]).name, nbformat.reads(result.notebook[1], 4)
+    for count, (number, outputs) in enumerate(sorted(result.outputs.items())):
+        if number >= 0:
+            notebook.cells[number].update(
+                outputs=nbformat.from_dict(outputs), execution_count=count
+            )
+    names = (Path(f"{stem}.executed{f'-{n}' * (n > 1)}.ipynb") for n in range(1, 10_000))
+    path = path or next(name for name in names if not name.exists())
+    nbformat.write(notebook, path)
+    return path

@@ -1,0 +1,74 @@
+"""A Ray driver on the cluster's head, in a job of its own."""
+
+from __future__ import annotations
+
+import secrets
+import time
+
+from tpunb.client.growing import undo_growth
+from tpunb.client.options import Duration, check_slice_count
+from tpunb.client.remote import Remote
+from tpunb.client.stages import print_long_waits
+from tpunb.clusters.slice_jobs import want_metadata
+from tpunb.clusters.target import OnStage
+from tpunb.errors import ReservationError
+from tpunb.hardware.inventory import choose_free, find_slices
+from tpunb.hardware.parsing import parse_shape
+from tpunb.hardware.shapes import Shape
+from tpunb.protocol import wire
+from tpunb.units import format_duration, parse_duration
+
+
+class Driver(Remote):
+    """Made by `Cluster.driver`. Leaving a `with` block ends it, and what it deployed."""
+
+    flag = " --driver"
+    size = "Ray driver"
+
+    def __repr__(self) -> str:
+        return f"<Driver {self.name} on {self.cluster_name}>"
+
+    def ensure(
+        self,
+        shape: str | Shape,
+        slices: int = 1,
+        wait: Duration = "30m",
+        on_stage: OnStage | None = None,
+    ) -> None:
+        """Makes such slices exist, where the cluster can add them, without holding them."""
+        wanted, wait_s = parse_shape(str(shape)), parse_duration(wait, "--wait")
+        check_slice_count(slices)
+        on_stage, deadline = on_stage or print_long_waits(), time.monotonic() + wait_s
+        if (
+            (api := self._target.api())
+            and sum(s.shape == wanted and s.free for s in find_slices(api.nodes())) >= slices
+            and not self._target.awaited_hosts(wanted)
+        ):
+            return
+        with self._target.provide(self.job_id, wanted, slices, on_stage) as api:
+            if not self._target.awaited_hosts(wanted):
+                choose_free(find_slices(api.nodes()), wanted, slices)  # raises if it never can
+                return
+            # A job's record cannot change, so a small one says what this one needs.
+            api.submit(
+                f"tpunb-want-{secrets.token_hex(6)}",
+                "true",
+                {},
+                want_metadata(self.job_id, wanted, slices),
+            )
+        undo_growth(self._target)  # of what an earlier cell had asked for already
+        while progress := self._target.hosts_on_their_way(wanted):
+            if time.monotonic() > deadline:
+                raise ReservationError(
+                    f"No {wanted} came up in {format_duration(wait_s)}: {progress}.",
+                    "It is still asked for until %tpu_release --driver.",
+                )
+            on_stage("Waiting for new hosts", progress)
+            time.sleep(2)
+
+    def url(self, route: str = "/model", port: int = 8000) -> str:
+        """Where this process reaches a Serve endpoint, through the tunnel if there is one."""
+        api = self._target.api()
+        address, _ = (api and wire.find_listening(api.logs(self.job_id))) or ("127.0.0.1", 0)
+        host, reachable = self._target.driver_routes(address, port)[0]
+        return f"http://{f'[{host}]' if ':' in host else host}:{reachable}/{route.lstrip('/')}"

@@ -1,0 +1,146 @@
+"""The job behind `tpunb submit`: it holds a slice while it runs a script or a notebook."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from tpunb.driver.reserve import Demand
+from tpunb.driver.session import Session
+from tpunb.errors import TpunbError, error_named
+from tpunb.hardware.parsing import parse_shape
+from tpunb.hostsets import host_label, label_lines
+from tpunb.protocol import batch, wire
+from tpunb.protocol import messages as m
+from tpunb.protocol.reports import describe_errors
+
+
+class _Failed(Exception):
+    """With the exit code."""
+
+
+class Batch:
+    def __init__(self, plan: batch.Plan) -> None:
+        job = os.environ.get("RAY_JOB_SUBMISSION_ID") or uuid.uuid4().hex
+        self._plan, self._hosts = plan, 0
+        self.session = Session(Demand(parse_shape(plan.shape), plan.slices, job, plan.holder))
+        self.outputs: dict[int, list[dict[str, Any]]] = {}  # by notebook cell
+
+    async def run(self) -> int:
+        try:
+            status = await self._ask(self._plan.reserve, [])
+            self._hosts = len(status.hosts)
+            for retries_left in reversed(range(self._plan.retries + 1)):
+                try:
+                    await self._run_steps()
+                    break
+                except TpunbError as error:
+                    if type(error).__name__ != "HostLostError" or not retries_left:
+                        raise
+                    print(f"tpunb: {str(error).splitlines()[0]} Starting again.", flush=True)
+                    await self._ask(m.Restart(keep=False), [])
+            return 0
+        except _Failed as failure:
+            return int(failure.args[0])
+        except TpunbError as error:
+            print(f"{type(error).__name__}: {error}", flush=True)
+            return 1
+
+    async def _run_steps(self) -> None:
+        self.outputs.clear()
+        await self.session.kernels.hosts.call_actors("adopt_working_dir")
+        for step in self._plan.steps:
+            outputs = self.outputs.setdefault(step.cell, [])
+            try:
+                reply = await self._ask(step.request, outputs)
+            except TpunbError as error:
+                outputs.append(_error_output(type(error).__name__, str(error)))
+                raise
+            errors = getattr(reply, "errors", [])
+            code = max(
+                map(_exit_code, errors), default=int(bool(getattr(reply, "stopped_by", None)))
+            )
+            if code:
+                text = describe_errors(errors) or "The cell timed out."
+                print(text, flush=True)
+                outputs.append(_error_output("CellError", text))
+                if not step.may_fail:
+                    raise _Failed(code)
+
+    async def _ask(self, body: Any, outputs: list[dict[str, Any]]) -> Any:
+        request, journal = m.Request(id=uuid.uuid4().hex, body=body), self.session.journal
+        events = journal.follow(journal.next_seq)
+        await self.session.handle(request)
+        async for data in events:
+            match (event := wire.decode(data, m.Event)).body:
+                case m.Stage(name=name, detail=detail):
+                    print(f"tpunb: {name}{detail and ': '}{detail}", flush=True)
+                case m.Output(pieces=pieces):
+                    hosts = len(getattr(body, "hosts", None) or range(self._hosts))
+                    outputs += [shown for piece in pieces if (shown := _show(piece, hosts))]
+                case m.Ended(reason=reason):
+                    raise TpunbError(f"The slice went: {reason}.")
+                case m.Failure(kind=kind, message=message):
+                    raise error_named(kind, message)
+                case reply if event.request == request.id:
+                    return reply
+
+
+def _show(piece: m.Piece, host_count: int) -> dict[str, Any] | None:
+    if getattr(piece, "late", False):
+        return None
+    if isinstance(piece, m.Note) and piece.text:
+        print(f"tpunb: {piece.text}", flush=True)
+    if isinstance(piece, m.Text):
+        text = label_lines(piece.text, host_label(piece.hosts, host_count))
+        print(text, end="" if text.endswith("\n") else "\n", flush=True)
+        return {"output_type": "stream", "name": piece.stream, "text": text}
+    if isinstance(piece, m.Display) and (bundle := json.loads(piece.bundle))["data"]:
+        data = bundle["data"]
+        data["text/plain"] = host_label(piece.hosts, host_count) + data.get("text/plain", "")
+        print(data["text/plain"], flush=True)
+        return {"output_type": "display_data", **bundle}
+    return None
+
+
+def _error_output(name: str, text: str) -> dict[str, Any]:
+    return {"output_type": "error", "ename": name, "evalue": text, "traceback": [text]}
+
+
+def _exit_code(error: m.Raised) -> int:
+    if error.name == "SystemExit" and (error.message in ("", "None") or error.message.isdecimal()):
+        return int(error.message) % 256 if error.message.isdecimal() else 0
+    return 1
+
+
+async def main(plan: batch.Plan) -> None:
+    job = Batch(plan)
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGTERM, job.session.end_soon, "its job was stopped"
+    )
+    holding = asyncio.create_task(job.session.run_until_ended(lambda: 1))
+    code = await job.run()
+    job.session.end_soon("the job is over")
+    await holding
+    print(
+        batch.result_line(
+            batch.Result(exit_code=code, notebook=plan.notebook, outputs=job.outputs)
+        ),
+        flush=True,
+    )
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    ray.init(address="auto", log_to_driver=False, logging_level=logging.WARNING)
+    print(batch.STARTED, flush=True)
+    asyncio.run(main(batch.Plan.model_validate_json(Path(sys.argv[1]).read_bytes())))

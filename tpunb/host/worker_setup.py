@@ -1,0 +1,38 @@
+"""Runs in each Ray worker of a driver's job, to give an emulated host its devices."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from tpunb.hardware.parsing import parse_shape
+from tpunb.host.startup import is_emulated
+
+
+def set_up() -> None:
+    if not is_emulated(os.environ) or "TPU_TOPOLOGY" not in os.environ:
+        return
+    shape = parse_shape(
+        os.environ["TPU_TOPOLOGY"], os.environ["TPU_ACCELERATOR_TYPE"].rpartition("-")[0]
+    )
+    os.environ.update(
+        JAX_NUM_CPU_DEVICES=str(shape.chips_per_host * shape.chip.devices), PJRT_NPROC="32"
+    )
+    import jax
+    import ray
+
+    from tpunb.host.kernel import gloo
+
+    gloo.bind_to(ray.util.get_node_ip_address())
+    gloo.silence()
+    initialize = jax.distributed.initialize
+
+    @functools.wraps(initialize)
+    def on_this_node_only(coordinator_address: str, *arguments: Any, **options: Any) -> None:
+        options.update(
+            coordinator_bind_address=coordinator_address, cluster_detection_method="deactivate"
+        )
+        initialize(coordinator_address, *arguments, **options)
+
+    jax.distributed.initialize = on_this_node_only  # type: ignore[assignment]

@@ -1,0 +1,41 @@
+"""What the helpers need from the cluster, and what to do when it is not there."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from tpunb.errors import ClusterError, ReservationError
+from tpunb.hardware.inventory import ClusterSlice, find_slices, is_tpunb_holder
+from tpunb.hardware.shapes import Shape
+from tpunb.units import plural
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(f"ray.{name}")
+    except ImportError as error:
+        raise ClusterError(
+            f"Ray {name.capitalize()} cannot be imported on the cluster: "
+            f"{str(error).splitlines()[0]}",
+            f'Add "ray[{name}]" to its image. For the emulator: pip install "tpunb[ray]".',
+        ) from None
+
+
+def usable_slices(shape: Shape, count: int = 1) -> list[ClusterSlice]:
+    """Those that no notebook holds. Ray's libraries would wait for a held one without a word."""
+    from tpunb.driver.ray_state import live_nodes
+
+    alike = [found for found in find_slices(live_nodes()) if found.shape == shape]
+    usable = [found for found in alike if not any(map(is_tpunb_holder, found.holders))]
+    if len(usable) >= count:
+        return usable
+    start = f"Start the cell with: %%tpu_driver --shape {shape.topology}:{shape.chip.name}"
+    start += f" --slices {count}" * (count > 1)
+    if holders := [holder for found in alike if found not in usable for holder in found.holders]:
+        raise ReservationError(
+            f"Ray's libraries cannot use a held slice, and the {shape} is held by "
+            f"{', '.join(holders)}.",
+            f"Give it back with %tpu_release, or have another added. {start}",
+        )
+    raise ReservationError(f"The cluster has {plural(len(alike), f'{shape} slice')} up.", start)

@@ -1,0 +1,187 @@
+"""Looks at slices and clusters on threads of their own, so that a slow one holds up nothing."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tpunb import settings
+from tpunb.client import registry
+from tpunb.client.cluster import Cluster
+from tpunb.client.overview import describe_restored
+from tpunb.client.registry import SliceRecord
+from tpunb.client.remote import Remote
+from tpunb.client.slice import Slice
+from tpunb.clusters.resolve import resolve_target
+from tpunb.errors import TpunbError
+from tpunb.protocol.metrics import METRICS
+from tpunb.widgets.card_data import card_data
+from tpunb.widgets.monitor_data import backfill_frames, delta_data, layout_data
+from tpunb.widgets.picker_data import cluster_data
+
+Json = dict[str, Any]
+
+_PATIENCE_S = 0.3
+_CLUSTER_S = 5  # listing nodes costs Ray's dashboard more than a slice's status does
+_EXTENSION_S = 3600
+
+
+def in_thread(work: Callable[[], Any]) -> asyncio.Future[Any]:
+    """A daemon thread, since a pool's would keep the server from exiting."""
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        outcome.set_running_or_notify_cancel()
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="tpunb-server", daemon=True).start()
+    return asyncio.wrap_future(outcome)
+
+
+class _Latest:
+    """The last answer to a slow question, which is never asked twice at once."""
+
+    def __init__(self, ask: Callable[[], Any], until_then: Any, fresh_s: float = 0) -> None:
+        self._ask, self._fresh_s = ask, fresh_s
+        self._asking: asyncio.Future[Any] | None = None
+        self._due = 0.0
+        self.value = until_then
+
+    async def get(self) -> Any:
+        if (self._asking is None or self._asking.done()) and time.monotonic() >= self._due:
+            self._due = time.monotonic() + self._fresh_s
+            self._asking = in_thread(lambda: setattr(self, "value", self._ask()))
+            await asyncio.wait([self._asking], timeout=_PATIENCE_S)
+        return self.value
+
+
+class _Watched:
+    def __init__(self, record: SliceRecord, root: Path) -> None:
+        self.record, self.is_gone = record, False
+        self._remote: Remote | None = None
+        self._attaching = threading.Lock()
+        self.activity: Json = {}
+        path = Path(root, record.notebook or "").resolve()
+        notebook = (
+            path.relative_to(root).as_posix()
+            if path.is_relative_to(root) and path.is_file()
+            else None
+        )
+        self._known = {
+            "id": record.job_id,
+            "name": record.name,
+            "cluster": record.target,
+            "notebook": notebook,
+        }
+        self._known.update(shape=record.shape or "Ray driver", chips=0)  # type: ignore[call-overload]
+        self.card = _Latest(self._look, {**self._known, "state": "connecting"})
+
+    def attach(self) -> Remote:
+        with self._attaching:
+            self._remote = self._remote or Cluster(resolve_target(self.record.target)).attach(
+                self.record.name
+            )
+        if self._remote is None:
+            self.is_gone = True
+            raise TpunbError(f"The slice {self.record.name} is no longer held.")
+        return self._remote
+
+    def metrics(self, since: float, starts: int, latest_only: bool) -> Json:
+        try:
+            held = self.attach()
+            if not isinstance(held, Slice):
+                raise TpunbError("A driver has no chips.")
+            report = held.read_metrics(since, 1 if latest_only else backfill_frames(held))
+            layout = {} if starts == report.status.starts else {"layout": layout_data(held, report)}
+            return {**layout, **delta_data(report), "starts": report.status.starts}
+        except TpunbError as error:
+            return {"problem": str(error).splitlines()[0], "gone": self.is_gone}
+
+    def act(self, action: str) -> None:
+        try:
+            if action == "release":  # by name, which works even if the driver cannot be reached
+                with Cluster(resolve_target(self.record.target)) as cluster:
+                    cluster.release(self.record.name)
+                self.is_gone = True
+            elif action == "extend":
+                self.attach().extend(_EXTENSION_S)
+            restored = action == "restart" and self.attach().restart(on_stage=lambda *_: None)
+            self.activity = {"outcome": describe_restored(restored)} if restored else {}
+        except TpunbError as error:
+            self.activity = {"error": str(error)}
+
+    def close(self) -> None:
+        if self._remote:
+            self._remote.detach()
+
+    def _look(self) -> Json:
+        try:
+            remote = self.attach()
+            card = card_data(remote)
+            self.is_gone = card["state"] == "released"
+            if isinstance(remote, Slice) and "held_s" in card:
+                card["utilization"] = _utilization(remote)
+            return {**self._known, **card}
+        except TpunbError as error:
+            return {**self._known, "state": "unreachable", "problem": str(error).splitlines()[0]}
+
+
+class Watcher:
+    """Asks only when a browser does, and nothing that it asks keeps a slice alive."""
+
+    def __init__(self, root: str) -> None:
+        self._root = Path(root).expanduser().resolve()
+        self._clusters: dict[str, _Latest] = {}
+        self.slices: dict[str, _Watched] = {}
+
+    async def refresh(self) -> None:
+        records = {record.job_id: record for record in await in_thread(registry.all_records)}
+        for job_id, watched in list(self.slices.items()):
+            if records.get(job_id) != watched.record:
+                in_thread(self.slices.pop(job_id).close)
+        for job_id in records.keys() - self.slices.keys():
+            self.slices[job_id] = _Watched(records[job_id], self._root)
+
+    async def cards(self) -> list[Json]:
+        await self.refresh()
+        live = [watched for watched in self.slices.values() if not watched.is_gone]
+        cards = await asyncio.gather(*(watched.card.get() for watched in live))
+        return [
+            {**card, **w.activity} for w, card in zip(live, cards, strict=True) if not w.is_gone
+        ]
+
+    async def clusters(self, default: str) -> list[Json]:
+        """The default one first, and then wherever the user holds a slice."""
+        used = [watched.record.target for watched in self.slices.values() if not watched.is_gone]
+        names = list(dict.fromkeys([default.strip() or settings.default_target(), *used]))
+        for name in set(names) - self._clusters.keys():
+            waiting = {"name": name, "offers": [], "problem": "No answer yet."}
+            self._clusters[name] = _Latest(lambda name=name: _offers(name), waiting, _CLUSTER_S)  # type: ignore[misc]
+        answers = await asyncio.gather(*(self._clusters[name].get() for name in names))
+        return list({answer["name"]: answer for answer in answers}.values())
+
+
+def _offers(name: str) -> Json:
+    try:
+        return cluster_data(Cluster(resolve_target(name)))
+    except TpunbError as error:
+        return {"name": name, "offers": [], "problem": str(error)}
+
+
+def _utilization(held: Slice) -> str | None:
+    report = held.read_metrics(most_frames=1)
+    values = memoryview(report.values).cast("f")[: held.shape.chips * held.slices]
+    known = [value for value in values if value == value]
+    if not report.times:
+        return None
+    mean = f"{statistics.fmean(known):.0f}%" if known else "unknown"
+    return f"{METRICS[report.names[0]].title} {mean}"
