@@ -4,13 +4,17 @@ OLDEST := .tools/oldest
 BUILD_INPUTS := pyproject.toml $(wildcard extension/s*/* tpunb/widgets/views/*)
 KUBERNETES := .tools/kubernetes
 
-.PHONY: lab test lint bench
+.PHONY: lab test test-compiler lint bench
 
 lab: .venv/installed
 	$(BIN)/tpunb lab $(LAB_OPTIONS)
 
 test: .venv/installed-dev $(OLDEST)/installed $(KUBERNETES)/bin/etcd
 	$(BIN)/pytest $(PYTEST_OPTIONS)
+
+test-compiler: .venv/installed-dev
+	$(BIN)/pip install --quiet --editable '.[tpu]'
+	$(BIN)/pytest tests/compiler $(PYTEST_OPTIONS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -80,7 +80,7 @@ def picker_drawing():
             type="module",
             content=assets.module("picker.js") + "\nwindow.createPicker = createPicker;",
         )
-        page.wait_for_function("window.createPicker")
+        page.wait_for_function("!!window.createPicker")
         script = """async catalog => {
             const picker = createPicker(catalog, {});
             document.body.append(picker.node);

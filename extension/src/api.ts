@@ -33,7 +33,11 @@ export const settings = { defaultCluster: "", refreshSeconds: 2 };
 async function respond(path: string, body?: object): Promise<Response> {
   const server = ServerConnection.makeSettings();
   const init = body ? { method: "POST", body: JSON.stringify(body) } : {};
-  const response = await ServerConnection.makeRequest(URLExt.join(server.baseUrl, "tpunb", path), init, server);
+  const response = await ServerConnection.makeRequest(
+    URLExt.join(server.baseUrl, "tpunb", path),
+    init,
+    server,
+  );
   if (!response.ok) throw await ServerConnection.ResponseError.create(response);
   return response;
 }

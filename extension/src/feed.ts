@@ -15,7 +15,11 @@ export class Feed {
   async advance(): Promise<void> {
     if (this.isOver) return;
     const { since, starts, latestOnly } = this;
-    const update = await request<MetricsUpdate>(`slices/${this.id}/metrics`, { since, starts, latest_only: latestOnly });
+    const update = await request<MetricsUpdate>(`slices/${this.id}/metrics`, {
+      since,
+      starts,
+      latest_only: latestOnly,
+    });
     this.series.add(update);
     this.since = update.times?.at(-1) ?? since;
     this.starts = update.starts ?? starts;

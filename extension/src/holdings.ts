@@ -26,9 +26,17 @@ export class Holdings {
   private warn(): void {
     const due = new Map<string, () => string>();
     for (const { id, name, state, is_expiring, idle_left_s } of this.cards) {
-      const offer = (label: string, action: string) => ({ autoClose: false as const, actions: [{ label, callback: () => void this.act(id, action) }] });
+      const offer = (label: string, action: string) => ({
+        autoClose: false as const,
+        actions: [{ label, callback: () => void this.act(id, action) }],
+      });
       if (state === "host lost") {
-        due.set(`${id} lost`, () => Notification.error(`The slice ${name} lost a host, and is still held.`, offer("Restart", "restart")));
+        due.set(`${id} lost`, () =>
+          Notification.error(
+            `The slice ${name} lost a host, and is still held.`,
+            offer("Restart", "restart"),
+          ),
+        );
       }
       if (is_expiring) {
         const text = `The slice ${name} is idle, and will be released in ${duration(idle_left_s)}.`;

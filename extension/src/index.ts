@@ -21,15 +21,26 @@ const icon = new LabIcon({
 });
 
 function sliceOfNotebook(holdings: Holdings, notebooks: INotebookTracker) {
-  return holdings.cards.find((card) => card.chips && card.notebook === notebooks.currentWidget?.context.path);
+  return holdings.cards.find(
+    (card) => card.chips && card.notebook === notebooks.currentWidget?.context.path,
+  );
 }
 
-function addCommands(app: JupyterFrontEnd, holdings: Holdings, notebooks: INotebookTracker, monitors: WidgetTracker<MonitorPanel>): void {
+function addCommands(
+  app: JupyterFrontEnd,
+  holdings: Holdings,
+  notebooks: INotebookTracker,
+  monitors: WidgetTracker<MonitorPanel>,
+): void {
   const { commands, shell } = app;
-  const nearestSlice = () => sliceOfNotebook(holdings, notebooks) ?? holdings.cards.find((card) => card.chips);
+  const nearestSlice = () =>
+    sliceOfNotebook(holdings, notebooks) ?? holdings.cards.find((card) => card.chips);
   let picker: PickerPanel | undefined;
 
-  commands.addCommand("tpunb:sidebar", { label: "Show TPU Slices", execute: () => shell.activateById("tpunb-sidebar") });
+  commands.addCommand("tpunb:sidebar", {
+    label: "Show TPU Slices",
+    execute: () => shell.activateById("tpunb-sidebar"),
+  });
   commands.addCommand("tpunb:monitor", {
     label: "Open TPU Monitor",
     isEnabled: (given) => Boolean(given.id ?? nearestSlice()),
@@ -50,7 +61,9 @@ function addCommands(app: JupyterFrontEnd, holdings: Holdings, notebooks: INoteb
     label: "New TPU Slice…",
     execute: async () => {
       const onPick = async (source: string) => {
-        const notebook = notebooks.currentWidget ?? (await commands.execute("notebook:create-new", { kernelName: "python3" }));
+        const notebook =
+          notebooks.currentWidget ??
+          (await commands.execute("notebook:create-new", { kernelName: "python3" }));
         await notebook.context.ready;
         insertCell(notebook.content, source);
         shell.activateById(notebook.id);
@@ -81,14 +94,21 @@ function addCommands(app: JupyterFrontEnd, holdings: Holdings, notebooks: INoteb
   });
 }
 
-function addStatus(app: JupyterFrontEnd, bar: IStatusBar, holdings: Holdings, notebooks: INotebookTracker): void {
+function addStatus(
+  app: JupyterFrontEnd,
+  bar: IStatusBar,
+  holdings: Holdings,
+  notebooks: INotebookTracker,
+): void {
   const item = new Widget();
   item.addClass("tpunb-status");
   item.node.title = "This notebook's slice. Click for its monitor.";
   item.node.onclick = () => app.commands.execute("tpunb:monitor");
   const draw = () => {
     const card = sliceOfNotebook(holdings, notebooks);
-    item.node.textContent = card ? [card.shape, card.state, card.utilization].filter(Boolean).join(" · ") : "";
+    item.node.textContent = card
+      ? [card.shape, card.state, card.utilization].filter(Boolean).join(" · ")
+      : "";
   };
   holdings.changed.connect(draw);
   notebooks.currentChanged.connect(draw);
@@ -118,7 +138,11 @@ const plugin: JupyterFrontEndPlugin<void> = {
     app.shell.add(sidebar, "left", { rank: 250 });
     addCommands(app, holdings, notebooks, monitors);
     restorer?.add(sidebar, sidebar.id);
-    void restorer?.restore(monitors, { command: "tpunb:monitor", args: ({ slice }) => slice, name: ({ slice }) => slice.id });
+    void restorer?.restore(monitors, {
+      command: "tpunb:monitor",
+      args: ({ slice }) => slice,
+      name: ({ slice }) => slice.id,
+    });
     for (const name of ["sidebar", "new-slice", "monitor", "toggle-cell", "tutorials"]) {
       palette?.addItem({ command: `tpunb:${name}`, category: "TPU" });
     }

@@ -36,7 +36,9 @@ export class PickerPanel extends PollingPanel {
     Object.assign(this.title, { label: "New slice", closable: true });
     const act = (_: string, { line }: { line: string }) => {
       const cluster = settings.defaultCluster.replace(/\s+/g, " ").trim();
-      onPick(["%load_ext tpunb", cluster && `%tpu_connect ${cluster}`, line].filter(Boolean).join("\n"));
+      onPick(
+        ["%load_ext tpunb", cluster && `%tpu_connect ${cluster}`, line].filter(Boolean).join("\n"),
+      );
       this.dispose();
     };
     this.view = createPicker(catalog, { act, verb: "Insert cell" });
@@ -44,7 +46,9 @@ export class PickerPanel extends PollingPanel {
   }
 
   protected async poll(): Promise<void> {
-    const [cluster] = await request<ClusterOffers[]>("clusters", { cluster: settings.defaultCluster });
+    const [cluster] = await request<ClusterOffers[]>("clusters", {
+      cluster: settings.defaultCluster,
+    });
     if (!this.view.node.isConnected) this.node.append(this.view.node);
     this.view.update({ cluster });
   }

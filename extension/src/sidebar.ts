@@ -19,21 +19,38 @@ class SliceRow {
 
   constructor(data: SliceCard, holdings: Holdings, commands: Commands) {
     const { id, name } = (this.data = data);
-    const act = (action: string) => (action === "open" ? commands.execute("docmanager:open", { path: this.data.notebook }) : holdings.act(id, action));
-    const more = () => [...(this.data.notebook ? [["Open notebook", "open"]] : []), ["Extend 1 h", "extend"]];
+    const act = (action: string) =>
+      action === "open"
+        ? commands.execute("docmanager:open", { path: this.data.notebook })
+        : holdings.act(id, action);
+    const more = () => [
+      ...(this.data.notebook ? [["Open notebook", "open"]] : []),
+      ["Extend 1 h", "extend"],
+    ];
     this.card = createCard({ act, more });
     this.feed = new Feed(id, true);
     this.heat = createHeatMap(this.feed.series, { largest: 18, room: 110 });
     const onclick = () => commands.execute("tpunb:monitor", { id, name });
-    this.heatButton = el("button", { type: "button", title: "Open the monitor", hidden: "", onclick }, this.heat.node);
-    this.node = el("div", { class: "tpunb-slice" }, this.card.node, this.heatButton, this.progress.node);
+    this.heatButton = el(
+      "button",
+      { type: "button", title: "Open the monitor", hidden: "", onclick },
+      this.heat.node,
+    );
+    this.node = el(
+      "div",
+      { class: "tpunb-slice" },
+      this.card.node,
+      this.heatButton,
+      this.progress.node,
+    );
   }
 
   update(data: SliceCard): void {
     this.data = data;
     const facts = [
       data.notebook && ["Notebook", data.notebook],
-      data.chips && data.held_s !== undefined && ["Chip-hours", ((data.chips * data.held_s) / 3600).toFixed(2)],
+      data.chips &&
+        data.held_s !== undefined && ["Chip-hours", ((data.chips * data.held_s) / 3600).toFixed(2)],
     ];
     this.card.update({ card: { ...data, facts }, working: data.working });
     this.progress.update(data);
@@ -60,19 +77,35 @@ export class Sidebar extends PollingPanel {
   ) {
     super();
     this.addClass("tpunb-sidebar");
-    const create = button("New slice", () => commands.execute("tpunb:new-slice"), { class: "tpunb-primary tpunb-end" });
+    const create = button("New slice", () => commands.execute("tpunb:new-slice"), {
+      class: "tpunb-primary tpunb-end",
+    });
     const content = panel("");
-    content.append(el("header", {}, el("strong", {}, "Your slices"), create), this.empty, this.list, this.clusters);
+    content.append(
+      el("header", {}, el("strong", {}, "Your slices"), create),
+      this.empty,
+      this.list,
+      this.clusters,
+    );
     this.node.append(content);
     holdings.changed.connect(() => this.drawSlices());
   }
 
   protected async poll(): Promise<void> {
     for (const row of this.rows.values()) row.drawHeat().catch(console.warn);
-    const clusters = await request<ClusterOffers[]>("clusters", { cluster: settings.defaultCluster });
+    const clusters = await request<ClusterOffers[]>("clusters", {
+      cluster: settings.defaultCluster,
+    });
     const texts = clusters.map((cluster) => [cluster.name, ...describeOffers(cluster)]);
     whenChanged(this.clusters, texts, () =>
-      texts.map(([name, ...lines]) => el("section", {}, el("strong", {}, `Free on ${name}`), lines.map((line) => el("p", {}, line)))),
+      texts.map(([name, ...lines]) =>
+        el(
+          "section",
+          {},
+          el("strong", {}, `Free on ${name}`),
+          lines.map((line) => el("p", {}, line)),
+        ),
+      ),
     );
   }
 
@@ -97,6 +130,11 @@ function describeOffers({ offers, emulated, problem }: ClusterOffers): string[] 
   if (problem) return [problem];
   const lines = offers
     .filter((offer) => offer.live || !emulated)
-    .map(({ shape, chip, free, live, addable }) => `${shape[0]} ${chip}: ${free} of ${live} free${addable && !emulated ? `, can add ${addable}` : ""}`);
-  return lines.length ? lines : [emulated ? "The emulator adds slices as you ask for them." : "No TPU slices."];
+    .map(
+      ({ shape, chip, free, live, addable }) =>
+        `${shape[0]} ${chip}: ${free} of ${live} free${addable && !emulated ? `, can add ${addable}` : ""}`,
+    );
+  return lines.length
+    ? lines
+    : [emulated ? "The emulator adds slices as you ask for them." : "No TPU slices."];
 }

@@ -8,13 +8,21 @@ import * as dom from "../../tpunb/widgets/views/dom.js";
 export { counted, duration, quantity } from "../../tpunb/widgets/views/format.js";
 export { Series } from "../../tpunb/widgets/views/series.js";
 
-type Make<Arguments extends unknown[], Extra> = (...given: Arguments) => { node: HTMLElement } & Extra;
+type Make<Arguments extends unknown[], Extra> = (
+  ...given: Arguments
+) => { node: HTMLElement } & Extra;
 type Updatable = { update(data: object): void };
 type Disposable = { dispose(): void };
 
 export const createCard = card as unknown as Make<[object], Updatable>;
 export const createProgress = progress as Make<[], Updatable>;
 export const createPicker = picker as unknown as Make<[object, object], Updatable & Disposable>;
-export const createHeatMap = heatMap as Make<[object, object], { draw(metric: number, ceiling: number): void }>;
-export const createMonitor = monitor as unknown as Make<[object, object], { refresh(nextWithinMs: number): void } & Disposable>;
+export const createHeatMap = heatMap as Make<
+  [object, object],
+  { draw(metric: number, ceiling: number): void }
+>;
+export const createMonitor = monitor as unknown as Make<
+  [object, object],
+  { refresh(nextWithinMs: number): void } & Disposable
+>;
 export const { button, el, panel, whenChanged } = dom;

@@ -66,3 +66,15 @@ def test_a_sharded_array_shows_which_chip_holds_which_part(notebook):
         shown["text/html"].count("<td") == 16
         and "[12:14, :]<br>chip 6 · host 1" in shown["text/html"]
     )
+
+
+def test_a_profile_names_the_slow_host_and_survives_an_error(notebook, tmp_path):
+    loop = "for _ in range(6):\n    time.sleep(0.3 * (me == 2))\n    float(jax.numpy.tanh(x).sum())"
+    cell = notebook.fail(f"%%tpu_profile --to {tmp_path}\n{loop}\n1 / 0")
+    assert (
+        "Straggler: host 2." in cell.text
+        and "all-reduce" in cell.text
+        and "ZeroDivisionError" in cell.error
+    )
+    assert len(list(tmp_path.glob("*/plugins/profile/*/host-*.xplane.pb"))) == 4
+    assert len(list(tmp_path.glob("*/perfetto.json.gz"))) == 1

@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 
 import tpunb
@@ -9,6 +11,8 @@ def test_a_tutorial_runs_unattended_and_releases_its_slice(name, tmp_path):
     cells = execute_tutorial(name, tmp_path)
     for cell in cells:
         failed = any(output.output_type == "error" for output in cell.outputs)
-        assert failed == ("raises-exception" in cell.metadata.get("tags", [])), cell.source
+        is_tagged = "raises-exception" in cell.metadata.get("tags", [])
+        has_compiler = cell.source.startswith("%%tpu_fit") and importlib.util.find_spec("libtpu")
+        assert failed == (is_tagged and not has_compiler), cell.source
     assert cells[-1].source == "%tpu_release"
     assert tpunb.connect("local").holdings() == []

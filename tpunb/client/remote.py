@@ -85,13 +85,14 @@ class Remote:
         on_output: OnOutput | None = None,
         label: str | None = None,
         first_line: int = 1,
+        profile: str | None = None,
     ) -> CellResult:
         """Runs `code` on every host, or on `hosts`. Raises CellError if any host raises.
 
         `on_output` gets the merged output as it arrives. Tracebacks call the code `label`, and
-        count its lines from `first_line`.
+        count its lines from `first_line`. `profile` is for `%%tpu_profile`.
         """
-        cell = self._prepare(code, hosts, timeout, label, first_line)
+        cell = self._prepare(code, hosts, timeout, label, first_line, profile)
         cell.on_output = on_output
         return self._await(cell)
 
@@ -149,6 +150,7 @@ class Remote:
         timeout: Duration | None,
         label: str | None,
         first_line: int,
+        profile: str | None = None,
     ) -> RunningCell:
         if (size := len(code.encode(errors="backslashreplace"))) > wire.MAX_CODE_BYTES:
             raise CellError(
@@ -169,6 +171,7 @@ class Remote:
             timeout_s=timeout_s,
             label=label,
             first_line=first_line,
+            profile=profile,
         )
         for folder in self._synced.values():
             folder.ship_changes(self._parcel)

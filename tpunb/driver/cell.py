@@ -54,6 +54,7 @@ class Cell:
             "number": self.number,
             "label": request.label or f"Cell {self.number}",
             "first_line": request.first_line,
+            "profile": request.profile,
             "hosts": host_ranges(self._indices),
         }
         for index in self._indices:

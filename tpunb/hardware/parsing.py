@@ -53,6 +53,15 @@ def parse_shape(*words: str) -> Shape:
     return shape
 
 
+def parse_chip(word: str) -> Chip:
+    chip, cores = _read_chip(word[:_LONGEST_TEXT].lower().replace("_", "-"), word)
+    if chip is None or cores is not None:
+        raise ShapeError(
+            f"{word[:40]!r} is not a chip alone.", f"The chips are {', '.join(CHIPS)}."
+        )
+    return chip
+
+
 def parse_shapes(words: Sequence[str]) -> list[Shape]:
     """A shape from each word, as on a command line. `4x4 v6e` there is still one shape."""
     shapes, rest = [], list(words)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 
 def register(shell: InteractiveShell) -> None:
+    from tpunb.magics.analysis import AnalysisMagics
     from tpunb.magics.assistance import Assistance
     from tpunb.magics.cells import CellMagics
     from tpunb.magics.clusters import ClusterMagics
@@ -21,6 +22,12 @@ def register(shell: InteractiveShell) -> None:
         return
     routing = RoutingMagics(shell)
     shell.register_magics(
-        SliceMagics, CellMagics, TransferMagics, ClusterMagics, DriverMagics, routing
+        SliceMagics,
+        CellMagics,
+        TransferMagics,
+        ClusterMagics,
+        DriverMagics,
+        AnalysisMagics,
+        routing,
     )
     Assistance(shell, lambda: routing.is_auto)

@@ -28,7 +28,12 @@ _UNDEFINED = re.compile(r"NameError: name '(\w+)' is not defined")
 
 
 def run_cell(
-    shell: InteractiveShell, remote: Remote, code: str, options: argparse.Namespace, first_line: int
+    shell: InteractiveShell,
+    remote: Remote,
+    code: str,
+    options: argparse.Namespace,
+    first_line: int,
+    profile: str | None = None,
 ) -> CellResult | None:
     if (asked := _HELP.fullmatch(code)) and (marks := asked[1] or asked[3]):
         # Not as a cell, which would wait for a busy slice.
@@ -58,7 +63,7 @@ def run_cell(
         return None
     try:
         with CellView(Outlet(shell), len(hosts)) as view:
-            result = remote.run(code, on_output=view.show, **settings)
+            result = remote.run(code, on_output=view.show, profile=profile, **settings)
     except CellError as error:
         for name in set(_UNDEFINED.findall(str(error))) & shell.user_ns.keys():
             hint = f"{name} is defined in the notebook. Send it with: %tpu_push {name}{remote.flag}"

@@ -53,6 +53,7 @@ class Run(Message):
     timeout_s: Seconds | None = None
     label: str | None = None  # how tracebacks name the cell
     first_line: int = 1  # where the code starts in the editor
+    profile: str | None = Field(default=None, pattern=r"^\w+$")  # the name of a run to trace it as
 
 
 class Interrupt(Message):

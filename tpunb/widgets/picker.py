@@ -10,6 +10,7 @@ import traitlets
 from tpunb.client import notebook
 from tpunb.client.stages import StageLog, TimedStage
 from tpunb.errors import TpunbError
+from tpunb.fit import result
 from tpunb.widgets import assets
 from tpunb.widgets.card import SliceCard
 from tpunb.widgets.card_data import card_data, stages_data
@@ -27,7 +28,9 @@ class Picker(SliceCard):
         self._cancelled, self._reserving = threading.Event(), threading.Lock()
         self._ticks = 0
         data = {"cluster": cluster_data(self._cluster), "slices": slices, "options": typed_options}
-        super().__init__(notebook.held_slice(), data=data, catalog=catalog_data())
+        super().__init__(
+            notebook.held_slice(), data={**data, "fit": _verdicts()}, catalog=catalog_data()
+        )
         self.text = "The slice picker needs a running notebook. Or type: %tpu_slice 4x4 v6e"
 
     def poll(self) -> bool:
@@ -35,7 +38,7 @@ class Picker(SliceCard):
             self._held = None
         self._ticks += 1
         if self._ticks % _TICKS_PER_LOOK == 0:
-            self.change(cluster=cluster_data(self._cluster))
+            self.change(cluster=cluster_data(self._cluster), fit=_verdicts())
         return True
 
     def act(self, action: str, details: dict[str, Any]) -> None:
@@ -74,3 +77,8 @@ class Picker(SliceCard):
             self.change(outcome=str(stop))
         finally:
             self.change(working=None, stages=[])
+
+
+def _verdicts() -> dict[str, str]:
+    """Only for the shapes that the last %%tpu_fit compiled: a larger one may not divide."""
+    return {str(attempt.shape): attempt.verdict for attempt in result.latest.attempts}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import ctypes
 import json
 import sys
@@ -87,7 +88,8 @@ class HostKernel(IPythonKernel):
             with self.shell.interrupts.cell(cell["number"]):
                 self.session.comms.begin_cell(cell["number"])
                 self.before_cell()
-                await self._run(code)
+                with _traced_as(cell["profile"]):
+                    await self._run(code)
         except BaseException:  # the driver must hear of the cell's end, whatever went wrong
             self.shell.showtraceback()
         _LIBC.fflush(None)  # C's stdout is block-buffered on a pipe
@@ -108,6 +110,14 @@ class HostKernel(IPythonKernel):
             shell.interrupts.awaiting = None
             shell.events.trigger("post_execute")
             shell.events.trigger("post_run_cell", result)
+
+
+def _traced_as(run: str | None) -> contextlib.AbstractContextManager[None]:
+    if run is None:
+        return contextlib.nullcontext()
+    from tpunb.host.kernel.profiling import profiled
+
+    return profiled(run)
 
 
 def _may_await(code: str) -> bool:

@@ -43,7 +43,7 @@ class Files:
 
     def open_files(self, parcel: str, pattern: str, compare: bool) -> bytes | None:
         """Lists each file's name, size and digest. None if nothing matches."""
-        pattern = os.path.expanduser(pattern)
+        pattern = os.path.expandvars(os.path.expanduser(pattern))
         matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         paths: dict[Path, Path] = {}
         for match in map(Path, sorted(matches)):

@@ -13,7 +13,13 @@ export function createProgress() {
   const error = el("pre", { class: "tpunb-error", role: "alert", hidden: "" });
   const row = ({ name, detail, seconds }, n, all) => {
     const isLast = n === all.length - 1;
-    return el("li", {}, el("span", {}, `${isLast ? "…" : "✓"} ${name}`), el("span", {}, `${seconds.toFixed(1)} s`), el("small", {}, isLast && detail));
+    return el(
+      "li",
+      {},
+      el("span", {}, `${isLast ? "…" : "✓"} ${name}`),
+      el("span", {}, `${seconds.toFixed(1)} s`),
+      el("small", {}, isLast && detail),
+    );
   };
   return {
     node: el("div", { class: "tpunb-progress" }, stages, outcome, error),
@@ -41,14 +47,30 @@ export function createCard({ act, more = () => [] }) {
     const state = el("span", { class: "tpunb-state", "data-state": card.state }, card.state);
     const facts = [
       ["Cluster", card.cluster],
-      card.chips && ["Size", `${counted(card.chips, "chip")}${card.hosts ? `, ${counted(card.hosts, "host")}` : ""}`],
+      card.chips && [
+        "Size",
+        `${counted(card.chips, "chip")}${card.hosts ? `, ${counted(card.hosts, "host")}` : ""}`,
+      ],
       ...(card.facts ?? []),
       card.held_s != null && ["Held for", duration(card.held_s)],
       card.idle_left_s != null && ["Idle time left", duration(card.idle_left_s)],
     ];
     return [
-      el("header", {}, el("strong", {}, card.shape), card.emulated && el("span", { class: "tpunb-tag" }, "emulated"), state, el("small", {}, card.name)),
-      el("dl", {}, facts.filter(Boolean).map(([term, value]) => el("div", {}, el("dt", {}, term), el("dd", {}, value)))),
+      el(
+        "header",
+        {},
+        el("strong", {}, card.shape),
+        card.emulated && el("span", { class: "tpunb-tag" }, "emulated"),
+        state,
+        el("small", {}, card.name),
+      ),
+      el(
+        "dl",
+        {},
+        facts
+          .filter(Boolean)
+          .map(([term, value]) => el("div", {}, el("dt", {}, term), el("dd", {}, value))),
+      ),
       card.caveat && el("p", { class: "tpunb-finding" }, card.caveat),
       card.problem && el("p", {}, card.problem),
     ];
@@ -56,16 +78,25 @@ export function createCard({ act, more = () => [] }) {
 
   function drawActions() {
     if (card.state === "released") return [];
-    if (working) return [el("small", { role: "status" }, working === "release" ? "Releasing…" : "Working…")];
+    if (working)
+      return [el("small", { role: "status" }, working === "release" ? "Releasing…" : "Working…")];
     if (!asking) {
-      return [...more(card).map(([label, action]) => button(label, () => act(action))), button("Restart", ask("restart")), button("Release", ask("release"))];
+      return [
+        ...more(card).map(([label, action]) => button(label, () => act(action))),
+        button("Restart", ask("restart")),
+        button("Release", ask("release")),
+      ];
     }
     const action = asking;
     const confirm = () => {
       ask(null)();
       act(action);
     };
-    return [el("span", {}, QUESTIONS[action]), button("Cancel", ask(null)), button(`Yes, ${action}`, confirm, { class: "tpunb-danger" })];
+    return [
+      el("span", {}, QUESTIONS[action]),
+      button("Cancel", ask(null)),
+      button(`Yes, ${action}`, confirm, { class: "tpunb-danger" }),
+    ];
   }
 
   function draw() {

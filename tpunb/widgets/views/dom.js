@@ -58,7 +58,11 @@ export function radioGroup(label, kind) {
 
 export function radio(key, checked, onclick, attributes, ...children) {
   const state = { role: "radio", "aria-checked": checked, tabindex: checked ? 0 : -1 };
-  return el("button", { type: "button", "data-key": key, onclick, ...state, ...attributes }, ...children);
+  return el(
+    "button",
+    { type: "button", "data-key": key, onclick, ...state, ...attributes },
+    ...children,
+  );
 }
 
 export function copyLine() {

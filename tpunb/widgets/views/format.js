@@ -17,7 +17,10 @@ export function counted(count, noun) {
 }
 
 export function scaled(value, step, units) {
-  const power = Math.min(units.length - 1, Math.max(0, Math.floor(Math.log(value) / Math.log(step))));
+  const power = Math.min(
+    units.length - 1,
+    Math.max(0, Math.floor(Math.log(value) / Math.log(step))),
+  );
   return { divisor: step ** power, unit: units[power] };
 }
 

@@ -17,11 +17,24 @@ export function createHeatMap(series, { largest = 46, room = 230, onPoint, onCho
     node.classList.toggle("tpunb-dense", size < 24);
     tiles = new Map();
     const planes = groupBy(series.chips, (chip) => chip.slice * layout.axes[2] + chip.coords[2]);
-    fill(node, planes.map((chips) => {
-      const caption = [layout.slices > 1 && `slice ${chips[0].slice}`, layout.axes[2] > 1 && `z = ${chips[0].coords[2]}`].filter(Boolean).join(", ");
-      const hosts = groupBy(chips, (chip) => chip.host).map(hostBlock);
-      return el("div", {}, onChoose && caption && el("small", {}, caption), el("div", { class: "tpunb-plane" }, hosts));
-    }));
+    fill(
+      node,
+      planes.map((chips) => {
+        const caption = [
+          layout.slices > 1 && `slice ${chips[0].slice}`,
+          layout.axes[2] > 1 && `z = ${chips[0].coords[2]}`,
+        ]
+          .filter(Boolean)
+          .join(", ");
+        const hosts = groupBy(chips, (chip) => chip.host).map(hostBlock);
+        return el(
+          "div",
+          {},
+          onChoose && caption && el("small", {}, caption),
+          el("div", { class: "tpunb-plane" }, hosts),
+        );
+      }),
+    );
     if (onChoose) tiles.values().next().value.tabIndex = 0;
   }
 
@@ -33,7 +46,11 @@ export function createHeatMap(series, { largest = 46, room = 230, onPoint, onCho
     block.style.gridArea = `${Math.floor(top / new Set(ys).size) + 1} / ${Math.floor(left / new Set(xs).size) + 1}`;
     if (onChoose && size >= 24) {
       const onclick = () => onChoose({ host });
-      const label = el("button", { type: "button", class: "tpunb-host-name", onclick }, `host ${host}`);
+      const label = el(
+        "button",
+        { type: "button", class: "tpunb-host-name", onclick },
+        `host ${host}`,
+      );
       label.style.setProperty("--host", hostColour(host));
       block.append(label);
     }

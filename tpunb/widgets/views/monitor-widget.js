@@ -6,7 +6,9 @@ import { Series } from "./series.js";
 function unpackPlotly(text) {
   return (globalThis.tpunbPlotly ??= (async () => {
     const packed = new Blob([Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0))]);
-    const script = await new Response(packed.stream().pipeThrough(new DecompressionStream("gzip"))).text();
+    const script = await new Response(
+      packed.stream().pipeThrough(new DecompressionStream("gzip")),
+    ).text();
     const module = { exports: {} };
     new Function("module", script)(module);
     return module.exports;
@@ -30,11 +32,15 @@ export default () => {
       model.on("msg:custom", receive);
       receive(model.get("data"));
       tell(model, "reloaded");
-      if (globalThis.tpunbPlotly || model.get("plotly")) givePlotly(unpackPlotly(model.get("plotly")));
+      if (globalThis.tpunbPlotly || model.get("plotly"))
+        givePlotly(unpackPlotly(model.get("plotly")));
       else tell(model, "need plotly");
     },
     render({ model, el }) {
-      const view = createMonitor(series, { loadPlotly: () => plotly, onClose: () => tell(model, "close") });
+      const view = createMonitor(series, {
+        loadPlotly: () => plotly,
+        onClose: () => tell(model, "close"),
+      });
       views.add(view);
       el.append(view.node);
       const retract = announce(model);

@@ -17,7 +17,8 @@ export function createMonitor(series, { loadPlotly, onClose }) {
     Object.assign(chosen, change);
     draw();
   };
-  const isolate = (only) => choose({ only: JSON.stringify(only) === JSON.stringify(chosen.only) ? null : only })();
+  const isolate = (only) =>
+    choose({ only: JSON.stringify(only) === JSON.stringify(chosen.only) ? null : only })();
   const point = (chip) => {
     chosen.pointed = chip;
     drawReadout();
@@ -26,21 +27,50 @@ export function createMonitor(series, { loadPlotly, onClose }) {
   const [title, state] = [el("strong"), el("span", { class: "tpunb-state" })];
   const emulated = el("span", { class: "tpunb-tag", hidden: "" }, "emulated");
   const problem = el("p", { class: "tpunb-error", role: "status", hidden: "" });
-  const [metrics, spans] = [radioGroup("Metric", "tpunb-tabs"), radioGroup("Time span", "tpunb-tabs")];
+  const [metrics, spans] = [
+    radioGroup("Metric", "tpunb-tabs"),
+    radioGroup("Time span", "tpunb-tabs"),
+  ];
   const heat = createHeatMap(series, { onPoint: point, onChoose: isolate });
   const top = el("span");
   const ramp = el("span", { class: "tpunb-ramp" });
   ramp.style.background = `linear-gradient(to right, ${HEAT})`;
-  const plot = el("div", { class: "tpunb-plot", role: "img", "aria-label": "The metric over time" });
+  const plot = el("div", {
+    class: "tpunb-plot",
+    role: "img",
+    "aria-label": "The metric over time",
+  });
   const showAll = button("Show all chips", choose({ only: null }), { hidden: "" });
   const readout = el("p", { class: "tpunb-readout" });
   const findings = el("div", { class: "tpunb-findings" });
   const node = panel("tpunb-monitor");
   node.append(
-    el("header", {}, title, emulated, state, onClose && button("Close", onClose, { class: "tpunb-end" })),
+    el(
+      "header",
+      {},
+      title,
+      emulated,
+      state,
+      onClose && button("Close", onClose, { class: "tpunb-end" }),
+    ),
     problem,
-    el("div", { class: "tpunb-row tpunb-apart" }, metrics, el("div", { class: "tpunb-row" }, showAll, spans)),
-    el("div", { class: "tpunb-columns" }, el("div", { class: "tpunb-map" }, heat.node, el("div", { class: "tpunb-scale" }, "0", ramp, top)), plot),
+    el(
+      "div",
+      { class: "tpunb-row tpunb-apart" },
+      metrics,
+      el("div", { class: "tpunb-row" }, showAll, spans),
+    ),
+    el(
+      "div",
+      { class: "tpunb-columns" },
+      el(
+        "div",
+        { class: "tpunb-map" },
+        heat.node,
+        el("div", { class: "tpunb-scale" }, "0", ramp, top),
+      ),
+      plot,
+    ),
     readout,
     findings,
   );
@@ -58,9 +88,17 @@ export function createMonitor(series, { loadPlotly, onClose }) {
     emulated.hidden = !layout.emulated;
     showAll.hidden = !chosen.only;
     whenChanged(metrics, chosen.metric, () =>
-      layout.metrics.map((metric, n) => metric.name !== "hbm_total" && radio(metric.name, n === chosen.metric, choose({ metric: n }), {}, metric.title)),
+      layout.metrics.map(
+        (metric, n) =>
+          metric.name !== "hbm_total" &&
+          radio(metric.name, n === chosen.metric, choose({ metric: n }), {}, metric.title),
+      ),
     );
-    whenChanged(spans, chosen.span, () => Object.keys(SPANS).map((span) => radio(span, span === chosen.span, choose({ span }), {}, span)));
+    whenChanged(spans, chosen.span, () =>
+      Object.keys(SPANS).map((span) =>
+        radio(span, span === chosen.span, choose({ span }), {}, span),
+      ),
+    );
     whenChanged(findings, series.findings, () => series.findings.map(findingRow));
 
     const frames = series.within(SPANS[chosen.span]);
@@ -72,14 +110,26 @@ export function createMonitor(series, { loadPlotly, onClose }) {
       const isNew = !plot.on;
       const chips = series.chips.filter(isChosen);
       const revision = `${chosen.metric} ${chosen.span}`;
-      drawTimePlot(Plotly, plot, series, { metric: chosen.metric, frames, ceiling, chips, revision });
-      if (isNew) plot.on("plotly_click", ({ points: [{ data }] }) => "meta" in data && isolate({ chip: data.meta }));
+      drawTimePlot(Plotly, plot, series, {
+        metric: chosen.metric,
+        frames,
+        ceiling,
+        chips,
+        revision,
+      });
+      if (isNew)
+        plot.on(
+          "plotly_click",
+          ({ points: [{ data }] }) => "meta" in data && isolate({ chip: data.meta }),
+        );
     }
   }
 
   function findingRow({ kind, text, hosts, metric }) {
     const only = hosts.length === 1 ? { host: hosts[0] } : null;
-    const show = metric && button("Show", choose({ metric: series.metricNumber(metric), only }), { "data-key": kind });
+    const show =
+      metric &&
+      button("Show", choose({ metric: series.metricNumber(metric), only }), { "data-key": kind });
     return el("p", { class: "tpunb-finding" }, el("span", {}, text), show);
   }
 
@@ -88,18 +138,26 @@ export function createMonitor(series, { loadPlotly, onClose }) {
     const { name, title, unit, meaning } = series.layout.metrics[metric];
     if (!pointed) {
       const gap = series.gaps.find((found) => found.metric === name);
-      return setText(readout, `${meaning} ${gap ? `Hatched chips are unknown: ${gap.reason}.` : HINT}`);
+      return setText(
+        readout,
+        `${meaning} ${gap ? `Hatched chips are unknown: ${gap.reason}.` : HINT}`,
+      );
     }
     const value = series.latest(metric)[pointed.column];
     const reason = Number.isNaN(value) && series.reason(metric, pointed.host);
-    const total = name === "hbm_used" && quantity(series.latest(series.metricNumber("hbm_total"))[pointed.column], unit);
+    const total =
+      name === "hbm_used" &&
+      quantity(series.latest(series.metricNumber("hbm_total"))[pointed.column], unit);
     const detail = reason ? ` (${reason})` : total ? ` of ${total}` : "";
     setText(readout, `${series.describe(pointed)} — ${title}: ${quantity(value, unit)}${detail}`);
   }
 
   function drawProblem() {
     const silent = !series.gone && Date.now() - heardAt > SILENCE_MS;
-    setText(problem, series.problem ?? (silent ? "No updates are arriving, so what is shown is old." : ""));
+    setText(
+      problem,
+      series.problem ?? (silent ? "No updates are arriving, so what is shown is old." : ""),
+    );
     setText(state, series.gone ? "released" : series.state);
     state.dataset.state = state.textContent;
     node.classList.toggle("tpunb-stale", !problem.hidden);

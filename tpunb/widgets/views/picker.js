@@ -15,17 +15,38 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
 
   const where = el("small");
   const problem = el("pre", { class: "tpunb-error", hidden: "" });
-  const [chips, shapes] = [radioGroup("Chip", "tpunb-chips"), radioGroup("Topology", "tpunb-shapes")];
-  const size = el("input", { type: "search", placeholder: "512, or 8x8x8", oninput: () => choose({ typed: size.value }) });
+  const [chips, shapes] = [
+    radioGroup("Chip", "tpunb-chips"),
+    radioGroup("Topology", "tpunb-shapes"),
+  ];
+  const size = el("input", {
+    type: "search",
+    placeholder: "512, or 8x8x8",
+    oninput: () => choose({ typed: size.value }),
+  });
   const sizeHint = el("small");
-  const finder = el("div", { class: "tpunb-row" }, el("label", {}, "Find by size ", size), sizeHint);
+  const finder = el(
+    "div",
+    { class: "tpunb-row" },
+    el("label", {}, "Find by size ", size),
+    sizeHint,
+  );
   const topology = createTopology();
   const [legend, facts] = [el("small"), el("div")];
   const count = el("input", { type: "number", min: 1, max: catalog.most_slices, required: "" });
-  count.addEventListener("input", () => choose(count.validity.valid ? { slices: count.valueAsNumber } : {}));
+  count.addEventListener("input", () =>
+    choose(count.validity.valid ? { slices: count.valueAsNumber } : {}),
+  );
   const shapeName = () => `${chosen.topology} ${chosen.chip}`;
-  const commandLine = () => ["%tpu_slice", shapeName(), chosen.slices > 1 && `--slices ${chosen.slices}`, data.options].filter(Boolean).join(" ");
-  const reserve = button(verb, () => act("reserve", { shape: shapeName(), slices: chosen.slices, line: commandLine() }), { class: "tpunb-primary" });
+  const commandLine = () =>
+    ["%tpu_slice", shapeName(), chosen.slices > 1 && `--slices ${chosen.slices}`, data.options]
+      .filter(Boolean)
+      .join(" ");
+  const reserve = button(
+    verb,
+    () => act("reserve", { shape: shapeName(), slices: chosen.slices, line: commandLine() }),
+    { class: "tpunb-primary" },
+  );
   const cancel = button("Cancel", () => act("cancel"));
   const [line, progress, card] = [copyLine(), createProgress(), createCard({ act })];
   const choices = el(
@@ -35,7 +56,17 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
     chips,
     finder,
     shapes,
-    el("div", { class: "tpunb-columns" }, el("div", { class: "tpunb-figure" }, topology.node, legend), el("div", { class: "tpunb-facts" }, facts, el("div", { class: "tpunb-row" }, el("label", {}, "Slices ", count), reserve))),
+    el(
+      "div",
+      { class: "tpunb-columns" },
+      el("div", { class: "tpunb-figure" }, topology.node, legend),
+      el(
+        "div",
+        { class: "tpunb-facts" },
+        facts,
+        el("div", { class: "tpunb-row" }, el("label", {}, "Slices ", count), reserve),
+      ),
+    ),
   );
   const node = panel("tpunb-picker");
   node.append(problem, choices, progress.node, cancel, card.node, line.node);
@@ -44,14 +75,31 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
     const offers = data.cluster.offers.filter((offer) => offer.chip === chip.name);
     const free = offers.reduce((sum, offer) => sum + offer.free, 0);
     const links = chip.ici_gb_per_s ? `${chip.ici_gb_per_s} GB/s ICI` : "ICI unknown";
-    const lines = [`${chip.hbm_gib} GiB HBM`, `${chip.tflops} TFLOP/s`, `${chip.hbm_gb_per_s} GB/s HBM`, links];
-    const onclick = () => chip.name !== chosen.chip && choose({ chip: chip.name, topology: null, typed: (size.value = "") });
-    const tag = free ? el("span", { class: "tpunb-state", "data-state": "free" }, `${free} free`) : el("small", {}, offers.length ? chip.nickname : "not offered");
-    return radio(chip.name, chip.name === chosen.chip, onclick, {}, el("span", { class: "tpunb-row tpunb-apart" }, el("strong", {}, chip.name), tag), lines.map((text) => el("small", {}, text)));
+    const lines = [
+      `${chip.hbm_gib} GiB HBM`,
+      `${chip.tflops} TFLOP/s`,
+      `${chip.hbm_gb_per_s} GB/s HBM`,
+      links,
+    ];
+    const onclick = () =>
+      chip.name !== chosen.chip &&
+      choose({ chip: chip.name, topology: null, typed: (size.value = "") });
+    const tag = free
+      ? el("span", { class: "tpunb-state", "data-state": "free" }, `${free} free`)
+      : el("small", {}, offers.length ? chip.nickname : "not offered");
+    return radio(
+      chip.name,
+      chip.name === chosen.chip,
+      onclick,
+      {},
+      el("span", { class: "tpunb-row tpunb-apart" }, el("strong", {}, chip.name), tag),
+      lines.map((text) => el("small", {}, text)),
+    );
   }
 
   function shapeTile(shape) {
     const { kind, word, detail } = availability(shape, chosen.slices, data.cluster);
+    const fit = data.fit?.[`${shape.topology} ${chosen.chip}`];
     const canvas = el("canvas", { "aria-hidden": "true" });
     canvas.shape = shape;
     return radio(
@@ -62,6 +110,7 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
       canvas,
       el("strong", {}, shape.topology),
       el("small", {}, counted(shape.chips, "chip")),
+      fit && el("span", { class: "tpunb-tag" }, fit === "fits" ? "✓ fits" : fit),
       el("span", { class: "tpunb-state", "data-state": kind }, word),
     );
   }
@@ -78,22 +127,57 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
   function drawChoice(chip, shape) {
     const { kind, word, detail } = availability(shape, chosen.slices, data.cluster);
     reserve.disabled = kind === "none" || !count.validity.valid;
-    whenChanged(facts, [shapeName(), chosen.slices, shape.hosts, detail, count.validity.valid], () => {
-      topology.show(shape, `${shapeName()}: ${counted(shape.chips, "chip")} on ${counted(shape.hosts, "host")}`);
-      const wraps = shape.wraps == null ? "Wraparound is not known." : shape.wraps ? `Pink links wrap around in ${[...shape.wraps].join(", ")}.` : "No wraparound.";
-      setText(legend, `Each block of one colour is a host. ${wraps}${shape.axes.length === 3 ? " Drag or use the arrow keys to turn it." : ""}`);
-      return [
-        el("header", {}, el("strong", {}, `${chosen.slices > 1 ? `${chosen.slices} × ` : ""}${shapeName()}`), el("span", { class: "tpunb-state", "data-state": kind }, word)),
-        el("p", {}, count.validity.valid ? detail : `Slices must be a whole number from 1 to ${catalog.most_slices}.`),
-        el("dl", {}, totals(chip, shape, chosen.slices).map(([term, value]) => el("div", {}, el("dt", {}, term), el("dd", {}, value)))),
-      ];
-    });
+    whenChanged(
+      facts,
+      [shapeName(), chosen.slices, shape.hosts, detail, count.validity.valid],
+      () => {
+        topology.show(
+          shape,
+          `${shapeName()}: ${counted(shape.chips, "chip")} on ${counted(shape.hosts, "host")}`,
+        );
+        const wraps =
+          shape.wraps == null
+            ? "Wraparound is not known."
+            : shape.wraps
+              ? `Pink links wrap around in ${[...shape.wraps].join(", ")}.`
+              : "No wraparound.";
+        setText(
+          legend,
+          `Each block of one colour is a host. ${wraps}${shape.axes.length === 3 ? " Drag or use the arrow keys to turn it." : ""}`,
+        );
+        return [
+          el(
+            "header",
+            {},
+            el("strong", {}, `${chosen.slices > 1 ? `${chosen.slices} × ` : ""}${shapeName()}`),
+            el("span", { class: "tpunb-state", "data-state": kind }, word),
+          ),
+          el(
+            "p",
+            {},
+            count.validity.valid
+              ? detail
+              : `Slices must be a whole number from 1 to ${catalog.most_slices}.`,
+          ),
+          el(
+            "dl",
+            {},
+            totals(chip, shape, chosen.slices).map(([term, value]) =>
+              el("div", {}, el("dt", {}, term), el("dd", {}, value)),
+            ),
+          ),
+        ];
+      },
+    );
   }
 
   function draw() {
     const { cluster } = data;
     const isHeld = data.card && data.card.state !== "released";
-    setText(where, `on ${cluster.name}${cluster.emulated ? " (emulated on this machine's CPUs)" : ""}`);
+    setText(
+      where,
+      `on ${cluster.name}${cluster.emulated ? " (emulated on this machine's CPUs)" : ""}`,
+    );
     setText(problem, cluster.problem);
     Object.assign(choices, { hidden: Boolean(isHeld), disabled: Boolean(data.working) });
     cancel.hidden = data.working !== "reserve";
@@ -104,19 +188,36 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
     const all = shapesOf(catalog, chip, cluster);
     const listed = findShapes(all, chosen.typed);
     if (listed.length && !listed.some(({ topology }) => topology === chosen.topology)) {
-      chosen.topology = preferred(listed, ({ offer }) => offer, ({ chips }) => chips === 16).topology;
+      chosen.topology = preferred(
+        listed,
+        ({ offer }) => offer,
+        ({ chips }) => chips === 16,
+      ).topology;
     }
     finder.hidden = !isLargeFamily(all);
-    setText(sizeHint, listed.length ? `${listed.length} of ${all.length} topologies` : `No ${chip.name} topology matches. Type a number of chips.`);
-    whenChanged(chips, [chosen.chip, cluster.offers.map((offer) => [offer.chip, offer.free])], () => catalog.chips.map(chipCard));
-    const looks = listed.map((shape) => [shape.topology, availability(shape, chosen.slices, cluster)]);
-    whenChanged(shapes, [chosen.chip, looks], () => listed.map(shapeTile));
+    setText(
+      sizeHint,
+      listed.length
+        ? `${listed.length} of ${all.length} topologies`
+        : `No ${chip.name} topology matches. Type a number of chips.`,
+    );
+    whenChanged(chips, [chosen.chip, cluster.offers.map((offer) => [offer.chip, offer.free])], () =>
+      catalog.chips.map(chipCard),
+    );
+    const looks = listed.map((shape) => [
+      shape.topology,
+      availability(shape, chosen.slices, cluster),
+    ]);
+    whenChanged(shapes, [chosen.chip, looks, data.fit], () => listed.map(shapeTile));
     for (const tile of shapes.children) {
       tile.ariaChecked = tile.dataset.key === chosen.topology;
       tile.tabIndex = tile.dataset.key === chosen.topology ? 0 : -1;
     }
     paintTiles();
-    drawChoice(chip, all.find(({ topology }) => topology === chosen.topology));
+    drawChoice(
+      chip,
+      all.find(({ topology }) => topology === chosen.topology),
+    );
     line.show(isHeld ? [data.card.line, data.options].filter(Boolean).join(" ") : commandLine());
   }
 
@@ -128,7 +229,12 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
       data = next;
       if (!chosen.chip) {
         const offersOf = (chip) => data.cluster.offers.filter((offer) => offer.chip === chip.name);
-        const best = (chip) => preferred(offersOf(chip), (offer) => offer, () => false);
+        const best = (chip) =>
+          preferred(
+            offersOf(chip),
+            (offer) => offer,
+            () => false,
+          );
         chosen.chip = preferred(catalog.chips, best, ({ name }) => name === "v6e").name;
         count.value = chosen.slices = data.slices ?? 1;
       }
@@ -143,6 +249,7 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
 
 // What is free comes first, then what is offered, then the usual choice.
 function preferred(items, offerOf, isUsual) {
-  const rank = (item) => 4 * Boolean(offerOf(item)?.free) + 2 * Boolean(offerOf(item)) + isUsual(item);
+  const rank = (item) =>
+    4 * Boolean(offerOf(item)?.free) + 2 * Boolean(offerOf(item)) + isUsual(item);
   return items.reduce((best, item) => (rank(item) > rank(best) ? item : best), items[0]);
 }

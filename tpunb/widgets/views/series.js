@@ -15,18 +15,30 @@ export class Series {
     Object.assign(this, { problem: update.problem, gone: this.gone || update.gone });
     if (update.layout) {
       this.layout = update.layout;
-      this.chips = update.layout.chips.map(([number, host, slice, ...coords], column) => ({ number, host, slice, coords, column }));
+      this.chips = update.layout.chips.map(([number, host, slice, ...coords], column) => ({
+        number,
+        host,
+        slice,
+        coords,
+        column,
+      }));
     }
     if (!this.layout || !update.times) return;
     Object.assign(this, { gaps: update.gaps, findings: update.findings, state: update.state });
     const bytes = Uint8Array.from(atob(update.values), (letter) => letter.charCodeAt(0));
     const values = new Float32Array(bytes.buffer);
     const width = this.chips.length * this.layout.metrics.length;
-    const added = update.times.map((time, row) => ({ time, values: values.slice(row * width, (row + 1) * width), spreads: [] }));
+    const added = update.times.map((time, row) => ({
+      time,
+      values: values.slice(row * width, (row + 1) * width),
+      spreads: [],
+    }));
     // A backfill overlaps what is here already.
     const before = this.frames.filter((frame) => !(frame.time >= update.times[0]));
     const after = this.frames.filter((frame) => frame.time > update.times.at(-1));
-    this.frames = [...before, ...added, ...after].slice(-Math.min(MOST_FRAMES, MOST_VALUES / width));
+    this.frames = [...before, ...added, ...after].slice(
+      -Math.min(MOST_FRAMES, MOST_VALUES / width),
+    );
     for (const cell of update.cells) this.cells.set(cell.start, cell);
     for (const [start, cell] of this.cells) {
       if (cell.end && cell.end < this.frames[0]?.time) this.cells.delete(start);
@@ -64,7 +76,9 @@ export class Series {
   ceiling(metric, frames) {
     const { name, unit } = this.layout.metrics[metric];
     const capacity = name === "hbm_used" ? this.metricNumber("hbm_total") : metric;
-    const highest = frames.flatMap((frame) => [metric, capacity].map((n) => this.spread(frame, n)[2] ?? 0));
+    const highest = frames.flatMap((frame) =>
+      [metric, capacity].map((n) => this.spread(frame, n)[2] ?? 0),
+    );
     return Math.max(unit === "bytes" ? 1024 : 100, ...highest);
   }
 
@@ -72,7 +86,13 @@ export class Series {
   outliers(metric, ceiling, most) {
     const frames = this.frames.slice(-15);
     const distance = (chip) =>
-      Math.abs(frames.reduce((sum, frame) => sum + (this.row(frame, metric)[chip.column] - this.spread(frame, metric)[1] || 0), 0)) / frames.length;
+      Math.abs(
+        frames.reduce(
+          (sum, frame) =>
+            sum + (this.row(frame, metric)[chip.column] - this.spread(frame, metric)[1] || 0),
+          0,
+        ),
+      ) / frames.length;
     return this.chips
       .map((chip) => [distance(chip), chip])
       .filter(([far]) => far > 0.15 * ceiling)

@@ -12,25 +12,43 @@ export function shapesOf(catalog, chip, cluster) {
     .map(({ row: [topology, perHost, wraps], offer }) => {
       const axes = topology.split("x").map(Number);
       const chips = axes.reduce((a, b) => a * b);
-      return { topology, axes, chips, hosts: chips / perHost, block: catalog.host_blocks[perHost], wraps, offer };
+      return {
+        topology,
+        axes,
+        chips,
+        hosts: chips / perHost,
+        block: catalog.host_blocks[perHost],
+        wraps,
+        offer,
+      };
     })
     .sort((a, b) => a.chips - b.chips);
 }
 
 // A large family shows what is offered and each power of two, until a size or topology is typed.
 export function findShapes(shapes, typed) {
-  const text = typed.toLowerCase().replace(/[×*]/g, "x").replace(/chips?|[\s,_]/g, "");
+  const text = typed
+    .toLowerCase()
+    .replace(/[×*]/g, "x")
+    .replace(/chips?|[\s,_]/g, "");
   if (/^\d+$/.test(text)) {
     const distance = (shape) => Math.abs(shape.chips - Number(text));
     const nearest = Math.min(...shapes.map(distance));
     return shapes.filter((shape) => distance(shape) === nearest);
   }
   if (text) {
-    const sorted = (topology) => topology.split("x").sort((a, b) => a - b).join("x");
-    return shapes.filter(({ topology }) => topology.startsWith(text) || sorted(topology) === sorted(text)).slice(0, 2 * MOST_LISTED);
+    const sorted = (topology) =>
+      topology
+        .split("x")
+        .sort((a, b) => a - b)
+        .join("x");
+    return shapes
+      .filter(({ topology }) => topology.startsWith(text) || sorted(topology) === sorted(text))
+      .slice(0, 2 * MOST_LISTED);
   }
   if (!isLargeFamily(shapes)) return shapes;
-  const isFirstOfSize = (shape, n) => Number.isInteger(Math.log2(shape.chips)) && shapes[n - 1]?.chips !== shape.chips;
+  const isFirstOfSize = (shape, n) =>
+    Number.isInteger(Math.log2(shape.chips)) && shapes[n - 1]?.chips !== shape.chips;
   return shapes.filter((shape, n) => shape.offer || isFirstOfSize(shape, n));
 }
 
@@ -40,18 +58,40 @@ export function isLargeFamily(shapes) {
 
 export function availability({ offer }, slices, cluster) {
   const { live = 0, free = 0, addable = 0, holders = [] } = offer ?? {};
-  if (cluster.problem) return { kind: "none", word: "unknown", detail: "The cluster does not answer." };
-  if (free >= slices) return { kind: "free", word: `${free} free`, detail: `${free} of ${counted(live, "slice")} free now.` };
+  if (cluster.problem)
+    return { kind: "none", word: "unknown", detail: "The cluster does not answer." };
+  if (free >= slices)
+    return {
+      kind: "free",
+      word: `${free} free`,
+      detail: `${free} of ${counted(live, "slice")} free now.`,
+    };
   const held = holders.length ? `Held by ${holders.join(", ")}.` : "";
   if (free + addable >= slices) {
-    const [word, how] = cluster.emulated ? ["can emulate", "The emulator adds CPU hosts for it."] : ["can scale up", "The cluster adds hosts for it, which can take minutes."];
-    return { kind: "growable", word, detail: `${held} ${held ? how.replace("for it", "for another") : how}`.trim() };
+    const [word, how] = cluster.emulated
+      ? ["can emulate", "The emulator adds CPU hosts for it."]
+      : ["can scale up", "The cluster adds hosts for it, which can take minutes."];
+    return {
+      kind: "growable",
+      word,
+      detail: `${held} ${held ? how.replace("for it", "for another") : how}`.trim(),
+    };
   }
   if (live + addable >= slices) {
-    return { kind: "held", word: held ? "held" : "starting", detail: `${held || "Not all of its hosts are up."} Reserving waits for it.` };
+    return {
+      kind: "held",
+      word: held ? "held" : "starting",
+      detail: `${held || "Not all of its hosts are up."} Reserving waits for it.`,
+    };
   }
-  const why = cluster.emulated ? "The emulator cannot add it: it has fixed slices, or too little memory." : "This cluster has no worker group for it.";
-  return { kind: "none", word: "not offered", detail: offer ? `There can be at most ${counted(live + addable, "slice")} of it here.` : why };
+  const why = cluster.emulated
+    ? "The emulator cannot add it: it has fixed slices, or too little memory."
+    : "This cluster has no worker group for it.";
+  return {
+    kind: "none",
+    word: "not offered",
+    detail: offer ? `There can be at most ${counted(live + addable, "slice")} of it here.` : why,
+  };
 }
 
 export function totals(chip, shape, slices) {

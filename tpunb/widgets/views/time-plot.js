@@ -15,7 +15,9 @@ export function drawTimePlot(Plotly, node, series, { metric, frames, ceiling, ch
   const x = frames.map((frame) => localMs(frame.time));
   const line = (name, valueOf, style) => ({
     x,
-    y: frames.map((frame) => valueOf(frame) / scale.divisor).map((y) => (Number.isFinite(y) ? y : null)),
+    y: frames
+      .map((frame) => valueOf(frame) / scale.divisor)
+      .map((y) => (Number.isFinite(y) ? y : null)),
     mode: unit === "ms" ? "lines+markers" : "lines", // a lag is known only while programs launch
     marker: { size: 3 },
     hovertemplate: `${name}<br>%{y:.3~r} ${scale.unit} at %{x|%X}<extra></extra>`,
@@ -34,7 +36,9 @@ export function drawTimePlot(Plotly, node, series, { metric, frames, ceiling, ch
   }
   for (const chip of chips) {
     const style = { line: { color: hostColour(chip.host), width: 1.7 }, meta: chip.number };
-    traces.push(line(series.describe(chip), (frame) => series.row(frame, metric)[chip.column], style));
+    traces.push(
+      line(series.describe(chip), (frame) => series.row(frame, metric)[chip.column], style),
+    );
   }
 
   const ink = getComputedStyle(node).color;
@@ -49,7 +53,13 @@ export function drawTimePlot(Plotly, node, series, { metric, frames, ceiling, ch
     showlegend: false,
     hovermode: "closest",
     uirevision: revision, // keeps the user's zoom between updates
-    xaxis: { ...axis, type: "date", tickformat: "%X", nticks: Math.max(2, Math.floor(node.clientWidth / 110)), tickangle: 0 },
+    xaxis: {
+      ...axis,
+      type: "date",
+      tickformat: "%X",
+      nticks: Math.max(2, Math.floor(node.clientWidth / 110)),
+      tickangle: 0,
+    },
     yaxis: { ...axis, range: [0, (1.05 * ceiling) / scale.divisor], ticksuffix: ` ${scale.unit}` },
     ...cellMarks(series, frames),
   };
@@ -62,12 +72,23 @@ function cellMarks(series, frames) {
     .filter((cell) => (cell.end ?? last) >= first && cell.start <= last)
     .slice(-MOST_CELL_MARKS)
     .map((cell) => [Math.max(cell.start, first), Math.min(cell.end ?? last, last), cell.label]);
-  const shading = { yref: "paper", y0: 0, y1: 1, fillcolor: "#8882", layer: "below", line: { width: 1, color: "#8886", dash: "dot" } };
+  const shading = {
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    fillcolor: "#8882",
+    layer: "below",
+    line: { width: 1, color: "#8886", dash: "dot" },
+  };
   const label = { yref: "paper", y: 1, xanchor: "left", yanchor: "bottom", showarrow: false };
   return {
     shapes: spans.map(([start, end]) => ({ ...shading, x0: localMs(start), x1: localMs(end) })),
     annotations: spans
       .filter(([start, end]) => end - start > (last - first) / 12)
-      .map(([start, , text]) => ({ ...label, x: localMs(start), text: asPlain(text.replace(/^Cell In/, "")) })),
+      .map(([start, , text]) => ({
+        ...label,
+        x: localMs(start),
+        text: asPlain(text.replace(/^Cell In/, "")),
+      })),
   };
 }

@@ -1,0 +1,107 @@
+"""`%%tpu_fit` and `%%tpu_profile`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, magics_class
+from IPython.display import display
+
+from tpunb.client.current import current
+from tpunb.errors import CellError, TpunbError, stopped
+from tpunb.magics.arguments import LineParser, split_names
+from tpunb.magics.cells import cell_parser
+
+if TYPE_CHECKING:
+    from tpunb.client.slice import Slice
+
+_FIT = LineParser("%%tpu_fit", "CHIP… [--topology 4x4 …] [-o NAME]")
+_FIT.add_argument("chips", nargs="+")
+_FIT.add_argument("--topology", nargs="+", action="extend", default=[])
+_FIT.add_argument("-o", "--output")
+
+_PROFILE = cell_parser("%%tpu_profile", "[--to FOLDER]")
+_PROFILE.add_argument("--to", default="tpunb-profiles")
+
+
+@magics_class
+class AnalysisMagics(Magics):
+    shell: InteractiveShell
+
+    @cell_magic
+    def tpu_fit(self, line: str, cell: str) -> None:
+        """%%tpu_fit CHIP… [--topology 4x4 …] [-o NAME]
+
+        Find each chip's smallest slice for the lowered program that ends the cell, with no TPU.
+        """
+        from tpunb.fit import result, search
+        from tpunb.fit.attempts import check_compiler, compile_for
+        from tpunb.hardware.parsing import parse_chip
+
+        options = _FIT.parse(line)
+        chips = list(
+            dict.fromkeys(map(parse_chip, " ".join(options.chips).replace(",", " ").split()))
+        )
+        named = search.named_shapes(chips, " ".join(options.topology).replace(",", " ").split())
+        names = split_names([options.output or ""])
+        check_compiler()
+        found = result.latest = result.FitResult()
+        self.shell.user_ns.update(dict.fromkeys(names, found))
+        show = functools.partial(display, found, display_id=uuid.uuid4().hex)
+        show()
+        try:
+            for shape in named or search.shapes_to_try(chips, found.attempts):
+                started = time.monotonic()
+
+                def tick(what: str = f"Compiling for {shape}", since: float = started) -> None:
+                    if found.status != (status := f"{what}: {time.monotonic() - since:.0f} s"):
+                        found.status = status
+                        show(update=True)
+
+                found.attempts.append(attempt := compile_for(shape, cell, tick))
+                if attempt.verdict == "error":
+                    raise CellError(f"The cell failed for {shape}.", attempt.detail)
+        except KeyboardInterrupt:
+            raise stopped("Stopped. The results so far are kept.") from None
+        finally:
+            found.status = ""
+            show(update=True)
+
+    @cell_magic
+    def tpu_profile(self, line: str, cell: str) -> None:
+        """%%tpu_profile [--to FOLDER] [--timeout 10m] [-i NAME] [-o NAME]
+
+        Run the cell on the slice under JAX's profiler, fetch the traces, and sum them up.
+        """
+        from tpunb.magics.remotes import join
+        from tpunb.magics.running import run_cell
+
+        options, held, run = _PROFILE.parse(line), current(), time.strftime("%Y_%m_%d_%H_%M_%S")
+        if options.background:
+            _PROFILE.error("it cannot run in the background")
+        try:
+            run_cell(self.shell, join(self.shell, held), cell, options, 2, profile=run)
+        except (TpunbError, KeyboardInterrupt):
+            with contextlib.suppress(TpunbError):  # the cell's own error matters more
+                self._show_profile(held, Path(options.to).expanduser() / run, run)
+            raise
+        self._show_profile(held, Path(options.to).expanduser() / run, run)
+
+    def _show_profile(self, held: Slice, folder: Path, run: str) -> None:
+        from tpunb.magics.progress import showing_progress
+        from tpunb.profile.report import Profile
+        from tpunb.protocol import PROFILE_FOLDER
+
+        with showing_progress(self.shell, held, "Fetching the traces"):
+            held.fetch(
+                f"$TPUNB_HOST_FOLDER/{PROFILE_FOLDER}/plugins/profile/{run}",
+                folder / "plugins/profile",
+                overwrite=True,
+            )
+        display(Profile(folder, {host.index: len(host.device_ids) for host in held.hosts}))

@@ -1,0 +1,89 @@
+"""A folder of traces, as a merged Perfetto file and a summary."""
+
+from __future__ import annotations
+
+import gzip
+import html
+import json
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from tpunb.hostsets import name_hosts
+from tpunb.profile import traces
+
+_PARTS = {
+    "compute": "#0072b2",
+    "collectives": "#e69f00",
+    "waiting": "#999999",
+    "compiling": "#cc79a7",
+}
+_SHOWN_OPERATIONS = 8
+_SHOWN_HOSTS = 16
+
+
+class Profile:
+    def __init__(self, folder: Path, device_counts: Mapping[int, int]) -> None:
+        self.folder, self.merged = folder, folder / "perfetto.json.gz"
+        events = {
+            host: json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
+            for host in device_counts
+            for file in folder.glob(f"plugins/profile/*/host-{host}.trace.json.gz")
+        }
+        self.hosts = {
+            host: traces.read_trace(own, device_counts[host]) for host, own in events.items()
+        }
+        self.stragglers = traces.stragglers(self.hosts)
+        self.merged.write_bytes(
+            gzip.compress(json.dumps({"traceEvents": traces.merge(events)}).encode(), 3)
+        )
+
+    def __repr__(self) -> str:
+        rows = [f"host {host}: {self._figures(host)}" for host in self._shown_hosts()]
+        return "\n".join([*rows, *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        longest = max(sum(getattr(t, part) for part in _PARTS) for t in self.hosts.values()) or 1
+        rows = []
+        for host in self._shown_hosts():
+            widths = {
+                colour: 360 * getattr(self.hosts[host], p) / longest for p, colour in _PARTS.items()
+            }
+            bar = "".join(
+                f'<div style="width:{w:.0f}px;height:14px;float:left;background-color:{c}"></div>'
+                for c, w in widths.items()
+            )
+            rows.append(
+                f'<tr><td>host {host}</td><td style="min-width:380px">{bar}</td><td>{self._figures(host)}</td></tr>'
+            )
+        key = " ".join(
+            f'<span style="color:{colour}">■</span> {part}' for part, colour in _PARTS.items()
+        )
+        text = html.escape("\n".join(self._remarks()))
+        return f"<table>{''.join(rows)}</table><p>{key}</p><pre>{text}</pre>"
+
+    def _shown_hosts(self) -> list[int]:
+        return sorted(list(dict.fromkeys([*self.stragglers, *self.hosts]))[:_SHOWN_HOSTS])
+
+    def _figures(self, host: int) -> str:
+        return ", ".join(f"{part} {getattr(self.hosts[host], part):.2f} s" for part in _PARTS)
+
+    def _remarks(self) -> list[str]:
+        total = sum((times.operations for times in self.hosts.values()), Counter[str]())
+        top = [
+            f"  {1000 * s / len(self.hosts):9.1f} ms  {name}"
+            for name, s in total.most_common(_SHOWN_OPERATIONS)
+        ]
+        slow = (
+            f"Straggler: {name_hosts(self.stragglers)}. The others wait for it in their "
+            "collectives."
+        )
+        return [
+            *([slow] if self.stragglers else []),
+            *(
+                ["Top operations, on each device:", *top]
+                if top
+                else ["No operation ran on a device."]
+            ),
+            f"Open with: xprof --logdir {self.folder}, or load {self.merged} in Perfetto.",
+        ]
