@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 
 import pytest
 import requests
@@ -32,9 +33,14 @@ def test_an_installed_copy_runs_the_main_job_and_offers_the_tutorials(
     monkeypatch.delenv("PYTHONPATH", raising=False)
     clone, prefix, work = tmp_path / "clone", tmp_path / "venv", tmp_path / "work"
     shutil.copytree(REPO, clone, ignore=shutil.ignore_patterns(".*", "__pycache__", "node_modules"))
+    for built in clone.glob("extension/dist/package.json"):
+        built.touch()  # so that the build fetches nothing
     if source == "wheel":
         run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", cwd=clone)
         [requirement] = clone.glob("dist/*.whl")
+        with zipfile.ZipFile(requirement) as wheel:
+            has_sidebar = any("labextensions/tpunb/package.json" in name for name in wheel.namelist())
+        assert has_sidebar == bool(shutil.which("npm"))
     else:
         for words in ("init -q", "add .", "-c user.name=test -c user.email= commit -qm test"):
             run("git", *words.split(), cwd=clone)
@@ -43,7 +49,10 @@ def test_an_installed_copy_runs_the_main_job_and_offers_the_tutorials(
     [packages] = prefix.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed"]
-    run(prefix / "bin/python", "-m", "pip", "install", *offline, requirement)
+    no_node = tmp_path / "bin"
+    no_node.mkdir()
+    (no_node / "git").symlink_to(shutil.which("git"))
+    run(prefix / "bin/python", "-m", "pip", "install", *offline, requirement, env={**os.environ, "PATH": str(no_node)})
     shutil.rmtree(clone)
     work.mkdir()
 

@@ -43,7 +43,8 @@ def check_compiler() -> None:
     if importlib.util.find_spec("libtpu") is None:
         raise TpunbError(
             "%%tpu_fit needs libtpu, which holds the TPU compiler.",
-            'Install it with: pip install "tpunb[tpu]" (Linux on x86-64, 680 MB, under Google Cloud\'s terms).',
+            'Install it with: pip install "tpunb[tpu]"',
+            "It is for Linux on x86-64, takes 680 MB, and comes under Google Cloud's terms.",
         )
 
 

@@ -99,4 +99,5 @@ def _bar(attempt: Attempt) -> str:
     )
     stops = f"#0072b2 {arguments}px, #e69f00 {arguments}px {peak}px, transparent {peak}px"
     limit = '<div style="width:140px;height:14px;border-right:2px solid"></div>'
-    return f'<div title="Arguments in blue" style=("width:200px;background:linear-gradient(to right, " "{stops})")>{limit}</div>'
+    style = f"width:200px;background:linear-gradient(to right, {stops})"
+    return f'<div title="Arguments in blue" style="{style}">{limit}</div>'

@@ -53,9 +53,8 @@ class Profile:
                 f'<div style="width:{w:.0f}px;height:14px;float:left;background-color:{c}"></div>'
                 for c, w in widths.items()
             )
-            rows.append(
-                f'<tr><td>host {host}</td><td style="min-width:380px">{bar}</td><td>{self._figures(host)}</td></tr>'
-            )
+            cells = f'<td style="min-width:380px">{bar}</td><td>{self._figures(host)}</td>'
+            rows.append(f"<tr><td>host {host}</td>{cells}</tr>")
         key = " ".join(
             f'<span style="color:{colour}">■</span> {part}' for part, colour in _PARTS.items()
         )
