@@ -87,6 +87,7 @@ def test_creating_listing_and_deleting_a_cluster_that_never_gets_ready(kube):
     assert "may not delete" in notebook.fail("%tpu_cluster delete new --yes").error
     assert "Deleted" in notebook.run("%tpu_cluster delete ml/new --context admin").text
     assert kube.request("GET", f"{CLUSTERS}/new").status_code == 404
+    assert resolve_target("ml/new").api() is None  # so slices that were held on it count as gone
     notebook.close()
 
 

@@ -51,7 +51,7 @@ class KubeRayTarget(Target):
         self.name = target_name(namespace, name, kube.login.context)
         self.kube, self.namespace, self.cluster_name = kube, namespace, name
         self.tunnel = Tunnel(kube, namespace, lambda afresh: self._head(afresh)["podName"])
-        self._scaler = Scaler(kube, namespace, name, self.api)
+        self._scaler = Scaler(kube, namespace, name, self._ray)
         self._cluster: Object = {}
         self._read_at = 0.0
         self._secret_token: tuple[str, str] | None = None  # with the cluster's uid
@@ -59,9 +59,22 @@ class KubeRayTarget(Target):
     def check(self) -> None:
         self._secret_token = None
         self._head(afresh=True)
-        self.api().check_version()
+        self._ray().check_version()
 
-    def api(self) -> RayApi:
+    def api(self) -> RayApi | None:
+        try:
+            return self._ray()
+        except NotFound:  # it was deleted, and its slices with it
+            if self._exists():
+                raise
+            return None
+
+    def _exists(self) -> bool:
+        with contextlib.suppress(NotFound):
+            return bool(self.read())
+        return False
+
+    def _ray(self) -> RayApi:
         host, port = self._route(raycluster.dashboard_port(self.read(afresh=False)))
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         return RayApi(url, *self._token(), why_unreachable=lambda: self.tunnel.failure)
@@ -70,7 +83,7 @@ class KubeRayTarget(Target):
         return [self._route(port)]
 
     def dashboard_url(self) -> str:
-        url, (token, _) = self.api().url, self._token()
+        url, (token, _) = self._ray().url, self._token()
         return dashboard.login_link(url, token) if token and not self.kube.login.is_inside else url
 
     def growth(self) -> list[Growth]:
@@ -83,7 +96,7 @@ class KubeRayTarget(Target):
         if sum(group.most for group in self._groups_of(shape, afresh=True)) < count:
             raise self._not_offered(shape, count)
         self._scaler.grow(shape, unsubmitted=count)
-        yield self.api()
+        yield self._ray()
 
     def awaited_hosts(self, shape: Shape) -> AwaitedHosts | None:
         for group in self._groups_of(shape)[:1]:
@@ -99,7 +112,8 @@ class KubeRayTarget(Target):
         return self._scaler.describe_progress(shape)
 
     def shrink(self) -> None:
-        self._scaler.shrink()
+        with contextlib.suppress(NotFound):
+            self._scaler.shrink()
 
     def caveat(self, shape: Shape) -> str | None:
         cluster = self.read()
@@ -191,11 +205,11 @@ class KubeRayTarget(Target):
             f"{shape.topology}:{shape.chip.name}",
         )
 
-    def _missing(self) -> ClusterError:
+    def _missing(self) -> NotFound:
         names = []
         with contextlib.suppress(Forbidden):
             names = [c["metadata"]["name"] for c in self.kube.find(RAYCLUSTERS, self.namespace)]
-        return ClusterError(
+        return NotFound(
             f"There is no RayCluster {self.cluster_name} in the namespace {self.namespace}.",
             f"It has: {', '.join(names)}." if names else "",
             "Bare %tpu_connect lists the clusters; %tpu_cluster create 4x4:v6e makes one.",
