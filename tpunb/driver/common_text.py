@@ -47,10 +47,9 @@ class CommonText:
         ends = {host: any("\n" in text for text, _ in own) for host, own in self._blocks.items()}
         if all(ends.values()) or (self and any(not ends[host] for host in finished)):
             return True
-        return any(
-            blocks and blocks[0][1] <= (lines_before if ends[host] else open_before)
-            for host, blocks in self._blocks.items()
-        )
+        # Behind another host's whole lines, an open one is only a slow host's next.
+        before = lines_before if any(ends.values()) else open_before
+        return any(blocks and blocks[0][1] <= before for blocks in self._blocks.values())
 
     def take_rest(self) -> Iterator[tuple[int, str, float]]:
         for host, blocks in self._blocks.items():
