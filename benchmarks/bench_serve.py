@@ -18,7 +18,12 @@ async def plain(request): return await request.json()
 serve.run(plain.bind(), name="plain", route_prefix="/plain");
 """
 
-with private_state(), tpunb.connect("local") as cluster, cluster.driver() as driver, requests.Session() as http:
+with (
+    private_state(),
+    tpunb.connect("local") as cluster,
+    cluster.driver() as driver,
+    requests.Session() as http,
+):
     driver.ensure("2x2x2 v4")
     driver.run(DEPLOY)
 

@@ -39,7 +39,9 @@ def test_an_installed_copy_runs_the_main_job_and_offers_the_tutorials(
         run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", cwd=clone)
         [requirement] = clone.glob("dist/*.whl")
         with zipfile.ZipFile(requirement) as wheel:
-            has_sidebar = any("labextensions/tpunb/package.json" in name for name in wheel.namelist())
+            has_sidebar = any(
+                "labextensions/tpunb/package.json" in name for name in wheel.namelist()
+            )
         assert has_sidebar == bool(shutil.which("npm"))
     else:
         for words in ("init -q", "add .", "-c user.name=test -c user.email= commit -qm test"):
@@ -52,7 +54,15 @@ def test_an_installed_copy_runs_the_main_job_and_offers_the_tutorials(
     no_node = tmp_path / "bin"
     no_node.mkdir()
     (no_node / "git").symlink_to(shutil.which("git"))
-    run(prefix / "bin/python", "-m", "pip", "install", *offline, requirement, env={**os.environ, "PATH": str(no_node)})
+    run(
+        prefix / "bin/python",
+        "-m",
+        "pip",
+        "install",
+        *offline,
+        requirement,
+        env={**os.environ, "PATH": str(no_node)},
+    )
     shutil.rmtree(clone)
     work.mkdir()
 
