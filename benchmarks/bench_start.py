@@ -48,7 +48,11 @@ def emulator_gigabytes():
         with contextlib.suppress(psutil.Error):
             if mark in process.environ():
                 members |= {process, *process.children(recursive=True)}
-    return sum(process.memory_full_info().pss for process in members) / 1e9
+    total = 0
+    for process in members:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total / 1e9
 
 
 def main(rounds=2):
