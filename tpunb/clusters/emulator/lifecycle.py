@@ -26,6 +26,8 @@ _INHERITED_PREFIXES = ("LC_", "LD_", "DYLD_", "SSL_CERT_", "OPENBLAS_", "PIP_", 
 LOCAL_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes every Ray listener bind 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Even then the head reports that they are off. An address with no scheme is never tried.
+    "RAY_USAGE_STATS_REPORT_URL": "nowhere",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "JAX_PLATFORMS": "cpu",
     "TPU_SKIP_MDS_QUERY": "1",
