@@ -11,8 +11,8 @@ from tpunb.units import format_bytes
 
 _WORTH_SAYING = 0.02  # of the limit
 _NOT_COUNTED = (
-    "Sizes are for one device; v3 and v7x have two to a chip. They count this program alone: not "
-    "other live arrays, prefetched batches, other programs or fragmentation."
+    "Sizes are for one device; v3 and v7x have two to a chip. They count this program alone:\n"
+    "not other live arrays, prefetched batches, other programs or fragmentation."
 )
 _COLUMNS = ("Slice", "Result", "Peak", "Limit", "Arguments", "Temporaries")
 
