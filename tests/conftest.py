@@ -4,6 +4,7 @@ import sys
 import hypothesis
 import pytest
 
+from tpunb.client import registry
 from tpunb.clusters.emulator.lifecycle import LOCAL_ONLY
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -30,6 +31,13 @@ def private_environment(tmp_path_factory):
             patch.setenv(name, str(home / name.lower()))
         patch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_records_from_other_modules(private_environment):
+    """A slice that expires keeps its record, so that its next user is told why it went."""
+    for record in registry.all_records():
+        registry.forget(record)
 
 
 @pytest.hookimpl(wrapper=True)

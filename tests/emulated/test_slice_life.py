@@ -101,7 +101,7 @@ def test_the_command_line_sees_and_releases_a_notebooks_slice(notebook):
 def test_a_killed_driver_leaves_no_process_behind(notebook):
     notebook.run("%tpu_slice 2x2x2 v4")
     pids = spawn(notebook)
-    [record] = registry.all_records()
+    [record] = [r for r in registry.all_records() if "life" in r.name]
     own = f"--job={record.job_id}"
     [driver] = [p for p in psutil.process_iter(["cmdline"]) if own in (p.info["cmdline"] or [])]
     driver.kill()

@@ -177,6 +177,8 @@ class Cluster:
             self._end(record)
         elif api := self._target.api():
             job.stop(api, found.job_id)
+            if record and record.job_id == found.job_id:
+                registry.forget(record)
             undo_growth(self._target)
 
     def slices(self) -> list[ClusterSlice]:
