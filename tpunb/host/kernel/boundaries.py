@@ -124,4 +124,5 @@ def _counters(frame: FrameType) -> dict[str, int]:
     ]
     scope = {**frame.f_globals, **frame.f_locals}
     whole = [(name, scope[name]) for name in stored if type(scope.get(name)) is int]
-    return dict(whole[:_SHOWN_COUNTERS])
+    named = [pair for pair in whole if pair[0] != "_"]  # often an inner loop's, on some hosts only
+    return dict((named or whole)[:_SHOWN_COUNTERS])
