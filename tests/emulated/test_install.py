@@ -66,9 +66,9 @@ def test_an_installed_copy_runs_the_main_job_and_offers_the_tutorials(
     shutil.rmtree(clone)
     work.mkdir()
 
-    if source == "wheel":
-        lifecycle.stop()  # so that this copy starts its own
+    lifecycle.stop()  # so that this copy starts its own
     assert run(prefix / "bin/python", "-c", MAIN_JOB, cwd=work) == "8\n"
+    lifecycle.stop()  # or later tests would run on this copy's
 
     port = free_port()
     options = ["--no-browser", f"--port={port}", "--IdentityProvider.token=t"]
