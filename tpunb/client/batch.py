@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 import io
 import json
 import secrets
@@ -55,9 +54,7 @@ class Submission:
             with target.provide(described.job_id, self.shape, self.slices, on_stage) as api:
                 if not self.reserve.awaited:
                     choose_free(find_slices(api.nodes()), self.shape, self.slices)
-                uri = api.upload(
-                    f"_ray_pkg_{hashlib.sha256(package).hexdigest()[:16]}.zip", package
-                )
+                uri = job.upload(api, package)
                 api.submit(
                     described.job_id, _ENTRYPOINT, {"working_dir": uri}, described.metadata()
                 )

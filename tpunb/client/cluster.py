@@ -17,7 +17,7 @@ from tpunb.client import job, registry
 from tpunb.client.connection import SecretRefused
 from tpunb.client.driver import Driver
 from tpunb.client.growing import undo_growth
-from tpunb.client.names import slice_name, slug
+from tpunb.client.names import default_driver_name, slice_name, slug
 from tpunb.client.offers import Offer, find_offers
 from tpunb.client.options import Duration, Env, check_slice_count, reserve_request
 from tpunb.client.ownership import check_owner
@@ -140,7 +140,7 @@ class Cluster:
         on_stage: OnStage | None = None,
     ) -> Driver:
         """Starts a Ray driver on the head, or reattaches to the one called `name`."""
-        name = slice_name(name) if name else f"{slice_name(None)[:73]}-driver"
+        name = slice_name(name) if name else default_driver_name()
         request, report = reserve_request(0, idle, env), on_stage or print_long_waits()
         with _locked_name(self.name, name, report):
             if not (record := self._live_record(name, report)):

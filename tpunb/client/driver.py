@@ -15,7 +15,7 @@ from tpunb.errors import ReservationError
 from tpunb.hardware.inventory import choose_free, find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
-from tpunb.protocol import wire
+from tpunb.protocol import join_address, wire
 from tpunb.units import format_duration, parse_duration
 
 
@@ -71,4 +71,4 @@ class Driver(Remote):
         api = self._target.api()
         address, _ = (api and wire.find_listening(api.logs(self.job_id))) or ("127.0.0.1", 0)
         host, reachable = self._target.driver_routes(address, port)[0]
-        return f"http://{f'[{host}]' if ':' in host else host}:{reachable}/{route.lstrip('/')}"
+        return f"http://{join_address(host, reachable)}/{route.lstrip('/')}"

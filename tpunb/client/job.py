@@ -21,7 +21,7 @@ from tpunb.clusters.ray_api import RayApi
 from tpunb.clusters.slice_jobs import SliceJob, rekey_metadata
 from tpunb.clusters.target import Target
 from tpunb.errors import ClusterError, ReservationError, TpunbError
-from tpunb.protocol import wire
+from tpunb.protocol import join_address, wire
 
 Tick = Callable[[], None]
 
@@ -56,9 +56,12 @@ def cluster_package() -> bytes:
     return buffer.getvalue()
 
 
+def upload(api: RayApi, package: bytes) -> str:
+    return api.upload(f"_ray_pkg_{hashlib.sha256(package).hexdigest()[:16]}.zip", package)
+
+
 def submit(api: RayApi, job: SliceJob, secret: str, listed: bool = True) -> None:
-    package = cluster_package()
-    uri = api.upload(f"_ray_pkg_{hashlib.sha256(package).hexdigest()[:16]}.zip", package)
+    uri = upload(api, cluster_package())
     options = {
         "job": job.job_id,
         "holder": job.holder,
@@ -156,7 +159,7 @@ def stop(api: RayApi, job_id: str) -> None:
 
 
 def _reachable_url(routes: list[tuple[str, int]], job_id: str) -> str:
-    urls = [f"http://{f'[{host}]' if ':' in host else host}:{port}" for host, port in routes]
+    urls = [f"http://{join_address(host, port)}" for host, port in routes]
     for url in urls:
         # Without the secret, which must not go to whatever else listens there. Only this
         # job's driver knows the path, and so says 401 rather than 404.

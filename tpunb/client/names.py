@@ -27,6 +27,11 @@ def slice_name(typed: str | None) -> str:
     return name
 
 
+def default_driver_name() -> str:
+    suffix = "-driver"
+    return _default_name()[: _LONGEST_NAME - len(suffix)] + suffix
+
+
 def slug(text: str, length: int) -> str:
     return re.sub(r"[^a-z0-9_]+", "-", text.lower())[:length].strip("-")
 

@@ -9,7 +9,7 @@ from tpunb.client import registry
 from tpunb.client.cluster import Cluster, connect
 from tpunb.client.current import in_use
 from tpunb.client.driver import Driver
-from tpunb.client.names import slice_name
+from tpunb.client.names import default_driver_name, slice_name
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
 from tpunb.clusters.target import OnStage
@@ -95,7 +95,7 @@ def release(name: str | None, force: bool = False, driver: bool = False) -> str:
         ending, in_use.driver = in_use.driver, None
         ending.release()
         return f"Released {ending.name}."
-    name = name or (f"{slice_name(None)[:73]}-driver" if driver else None)
+    name = name or (default_driver_name() if driver else None)
     held = in_use.slice
     if held and force and name is None:
         name = held.name

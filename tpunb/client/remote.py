@@ -173,8 +173,7 @@ class Remote:
             first_line=first_line,
             profile=profile,
         )
-        for folder in self._synced.values():
-            folder.ship_changes(self._parcel)
+        self._ship_changes()
         return RunningCell(self._control, Call(request), request)
 
     def push(self, /, **values: Any) -> None:
@@ -238,8 +237,7 @@ class Remote:
     def pip(self, *arguments: str, on_stage: OnStage | None = None) -> m.Installed:
         """Takes what `pip install` does. Its `stale` modules need a restart to change."""
         call = Call(install_request(arguments))
-        for folder in self._synced.values():
-            folder.ship_changes(self._parcel)
+        self._ship_changes()
         try:
             return follow_stages(self._control.send(call), on_stage or print_long_waits())
         except KeyboardInterrupt:
@@ -345,10 +343,13 @@ class Remote:
     def _push(self, values: dict[str, Any], **how: Any) -> None:
         from tpunb.client.pushing import push_variables
 
-        for folder in self._synced.values():  # an object's class may be in one
-            folder.ship_changes(self._parcel)
+        self._ship_changes()  # an object's class may be in a synced module
         with self._parcel() as parcel:
             push_variables(parcel, values, self.side, self.hosts, **how)
+
+    def _ship_changes(self) -> None:
+        for folder in self._synced.values():
+            folder.ship_changes(self._parcel)
 
     def _parcel(self) -> Parcel:
         if self._control.ended:

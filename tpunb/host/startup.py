@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tpunb.errors import ReservationError
+from tpunb.protocol import join_address
 
 OWNER_VARIABLE = "TPUNB_OWNER"
 _TPU_PROCESS_PORT = "8471"
@@ -51,10 +52,6 @@ class DeviceReport:
 
 def is_emulated(node_env: Mapping[str, str]) -> bool:
     return node_env.get("JAX_PLATFORMS", "").strip().lower() == "cpu"
-
-
-def join_address(host: str, port: int | str) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def kernel_environment(plan: KernelPlan, node_env: Mapping[str, str], cpus: int) -> dict[str, str]:

@@ -21,6 +21,7 @@ from tpunb.clusters.target import Growth, OnStage, Target
 from tpunb.errors import ClusterError, ReservationError
 from tpunb.hardware.inventory import POD_TYPE_LABEL, TOPOLOGY_LABEL
 from tpunb.hardware.shapes import Shape
+from tpunb.protocol import join_address
 from tpunb.protocol.messages import AwaitedHosts
 from tpunb.units import plural
 
@@ -76,7 +77,7 @@ class KubeRayTarget(Target):
 
     def _ray(self) -> RayApi:
         host, port = self._route(raycluster.dashboard_port(self.read(afresh=False)))
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        url = f"http://{join_address(host, port)}"
         return RayApi(url, *self._token(), why_unreachable=lambda: self.tunnel.failure)
 
     def driver_routes(self, node_address: str, port: int) -> list[tuple[str, int]]:

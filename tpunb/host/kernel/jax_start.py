@@ -12,7 +12,8 @@ from typing import Any
 import jax
 
 from tpunb.host.kernel import gloo
-from tpunb.host.startup import DeviceReport, KernelPlan, is_emulated, join_address
+from tpunb.host.startup import DeviceReport, KernelPlan, is_emulated
+from tpunb.protocol import join_address
 
 
 def start_jax(plan: KernelPlan) -> DeviceReport:
