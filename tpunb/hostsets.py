@@ -30,7 +30,7 @@ def parse_hosts(value: str | int | Iterable[int], host_count: int) -> list[int]:
         spans = _spans(value, host_count)
     else:
         spans = [(host, host) for host in ([value] if isinstance(value, int) else value)]
-    valid = f"This slice has {name_hosts(range(host_count))}."
+    valid = f"This slice has {f'hosts 0-{host_count - 1}' if host_count > 1 else 'host 0'}."
     if not spans:
         raise TpunbError("No host was named.", valid)
     for first, last in spans:

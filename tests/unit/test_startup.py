@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tpunb import ReservationError
-from tpunb.driver.hosts import packages_to_install
+from tpunb.driver.seats import packages_to_install
 from tpunb.host import chip_files
 from tpunb.host.actor import HostFacts
 from tpunb.host.startup import DeviceReport, KernelPlan, check_devices, kernel_environment

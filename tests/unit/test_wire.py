@@ -17,6 +17,19 @@ def test_junk_is_refused_as_malformed(data):
         wire.decode(data, messages.Request)
 
 
+@given(st.sets(st.integers(0, 300)).map(sorted))
+def test_any_set_of_hosts_survives_the_wire(hosts):
+    event = messages.Event(body=messages.Finished(hosts=hosts))
+    assert wire.decode(wire.encode(event), messages.Event).body.hosts == hosts
+
+
+def test_what_all_hosts_say_alike_does_not_grow_with_their_number():
+    def size(count):
+        return len(wire.encode(messages.Text(hosts=list(range(count)), stream="stdout", text="a")))
+
+    assert size(128) == size(1000) == size(4) + len("999") - len("3")
+
+
 def test_the_uploaded_package_is_enough_for_the_cluster(tmp_path):
     (tmp_path / "package.zip").write_bytes(cluster_package())
     with zipfile.ZipFile(tmp_path / "package.zip") as archive:

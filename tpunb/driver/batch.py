@@ -14,6 +14,7 @@ from typing import Any
 
 import ray
 
+from tpunb.driver.hosts import raise_failures
 from tpunb.driver.reserve import Demand
 from tpunb.driver.session import Session
 from tpunb.errors import TpunbError, error_named
@@ -57,7 +58,7 @@ class Batch:
 
     async def _run_steps(self) -> None:
         self.outputs.clear()
-        await self.session.kernels.hosts.call_actors("adopt_working_dir")
+        raise_failures(await self.session.kernels.hosts.call_actors("adopt_working_dir"))
         for step in self._plan.steps:
             outputs = self.outputs.setdefault(step.cell, [])
             try:

@@ -8,13 +8,14 @@ import json
 import time
 from collections.abc import Callable
 
-from tpunb.driver.head import HeadHost
+from tpunb.driver.head import HeadSeat
 from tpunb.driver.hosts import HostEvent, Hosts
 from tpunb.driver.packages import Packages
 from tpunb.driver.recorder import Recorder
 from tpunb.driver.reserve import Demand, OnStage, Reservation
 from tpunb.driver.runner import CellRunner
 from tpunb.driver.sampling import keep_sampling
+from tpunb.driver.seats import SliceSeats
 from tpunb.driver.snapshot import Snapshot
 from tpunb.driver.stopping import STALLED_S
 from tpunb.errors import HostLostError, TpunbError
@@ -36,7 +37,8 @@ class Kernels:
         self._sampling: asyncio.Task[None] | None = None
         self._snapshot: Snapshot | None = None  # taken, and yet to be restored
         self._has_chips = demand.shape is not None
-        self.hosts = (Hosts if self._has_chips else HeadHost)(self.reservation, self._on_events)
+        seats = SliceSeats(self.reservation) if self._has_chips else HeadSeat()
+        self.hosts = Hosts(seats, self._on_events)
         self.runner = CellRunner(self.hosts)
         self.recorder = Recorder([])
         self.packages = Packages(self.hosts, on_stage)
@@ -58,10 +60,11 @@ class Kernels:
 
     async def start(self, install: m.Install | None = None) -> None:
         if not await self.reservation.is_intact():
-            self.hosts.dismiss()
+            self.hosts.seats.dismiss()
             self.reservation.release()
             await self.reservation.acquire(self._on_stage, again=self.starts > 0)
-        if await self.hosts.seat(self._on_stage):
+        if not self.hosts.seats.links:
+            await self.hosts.seats.fill(self._on_stage)
             await self.packages.repeat(self.env)
         if install:
             await self.packages.install(install, self.env)

@@ -19,7 +19,7 @@ async def keep_sampling(hosts: Hosts, recorder: Recorder) -> None:
         started = time.monotonic()
         for host in hosts.by_index:
             if host.info.index not in calls:  # or calls would pile up at a hung host
-                calls[host.info.index] = asyncio.ensure_future(host.actor.sample.remote())
+                calls[host.info.index] = host.link.ask("sample")
         await asyncio.wait(calls.values(), timeout=_PATIENCE_S)
         readings: list[Reading | str] = []
         for index, call in sorted(calls.items()):

@@ -194,7 +194,7 @@ class Session:
             self._lease.last_client = now
         # Where launches cannot be seen, a running cell counts as activity.
         blind = self._runner.cell and not all(h.sees_launches for h in kernels.hosts.by_index)
-        was_asked = time.time() - kernels.hosts.last_request() < 4 * _CHECK_S
+        was_asked = time.time() - kernels.hosts.seats.last_request() < 4 * _CHECK_S
         if was_asked or blind or kernels.is_restarting or kernels.is_installing:
             self._note_activity()
         if warning := self._lease.warning(now):

@@ -8,16 +8,16 @@ import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tpunb.errors import TpunbError
 from tpunb.host import chip_files
+from tpunb.host.link import Invitation, LinkServer
 from tpunb.host.metrics.sampler import Sampler, sources_for
 from tpunb.host.metrics.source import HostChips
-from tpunb.host.output import Batch
+from tpunb.host.output import Events
 from tpunb.host.packages import Installer
 from tpunb.host.process import KernelProcess
 from tpunb.host.startup import DeviceReport, KernelPlan, check_devices, is_emulated
@@ -33,7 +33,7 @@ class HostFacts:
 
 
 class HostActor:
-    """Methods return a TpunbError rather than raise it, since Ray would wrap it in its frames."""
+    """Ray carries `facts`, `invite`, `stay` and `start_kernel`. The rest come over the link."""
 
     def __init__(self) -> None:
         self._emulated = is_emulated(os.environ)
@@ -44,11 +44,19 @@ class HostActor:
         self._workspace.work.mkdir()
         self._sweeper = Sweeper(new_mark(), str(self._workspace.folder))
         self._installer = Installer(self._workspace)
+        self._link = LinkServer(self)
 
     async def facts(self) -> HostFacts:
         needed = ["jax", "ipykernel"] + ([] if self._emulated else ["libtpu"])
         missing = [name for name in needed if importlib.util.find_spec(name) is None]
         return HostFacts(self._emulated, missing)
+
+    async def invite(self, address: str) -> Invitation:
+        return await self._link.invite(address)
+
+    async def stay(self) -> None:
+        """Never returns, so that the call fails when this actor is gone."""
+        await asyncio.Event().wait()
 
     async def free_port(self, address: str) -> int:
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
@@ -56,6 +64,7 @@ class HostActor:
             return int(probe.getsockname()[1])
 
     async def start_kernel(self, plan: KernelPlan) -> DeviceReport | TpunbError:
+        """Returns its error, which Ray would otherwise wrap in its own frames."""
         try:
             if not self._emulated and not plan.is_ray_driver:
                 await asyncio.to_thread(chip_files.wait_until_free, chip_files.tpu_device_files())
@@ -89,23 +98,23 @@ class HostActor:
         if self._kernel:
             await self._kernel.stop()
 
-    async def execute(self, code: str, cell: dict[str, Any], wait_s: float) -> Batch:
+    async def execute(self, code: str, cell: dict[str, Any], wait_s: float) -> Events:
         """Starts a cell and returns its first events, so that a short cell costs one call."""
-        self._running.tell("execute", code, cell)
+        self._running.side.tell("execute", code, cell)
         return await self.events(wait_s)
 
     async def ask(self, verb: str, *arguments: Any) -> Any:
         """Call the kernel's side thread, which answers while a cell runs or hangs."""
-        return await _or_error(self._running.ask(verb, *arguments))
+        return await self._running.side.ask(verb, *arguments)
 
     async def stack(self) -> str:
-        return str(await _or_error(self._running.stack()))
+        return await self._running.stack()
 
     async def resolve_packages(self, arguments: list[str], env: dict[str, str]) -> Any:
-        return await _or_error(self._installer.resolve(arguments, {**os.environ, **env}))
+        return await self._installer.resolve(arguments, {**os.environ, **env})
 
     async def stage_packages(self, arguments: list[str], env: dict[str, str]) -> Any:
-        return await _or_error(self._installer.stage(arguments, {**os.environ, **env}))
+        return await self._installer.stage(arguments, {**os.environ, **env})
 
     async def commit_packages(self) -> list[str]:
         return self._installer.commit()
@@ -113,17 +122,10 @@ class HostActor:
     async def abandon_packages(self) -> None:
         await self._installer.abandon()
 
-    async def events(self, wait_s: float) -> Batch:
+    async def events(self, wait_s: float) -> Events:
         return await self._running.output.take(wait_s)
 
     @property
     def _running(self) -> KernelProcess:
         assert self._kernel is not None, "the driver starts a kernel first"
         return self._kernel
-
-
-async def _or_error(call: Awaitable[Any]) -> Any:
-    try:
-        return await call
-    except TpunbError as error:
-        return error

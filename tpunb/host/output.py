@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import codecs
-import itertools
 import os
 from typing import Any
 
 import msgpack
 
-# Numbered, since two calls' answers can overtake each other.
-Batch = tuple[int, list[list[Any]]]
+Events = list[list[Any]]
 
 _READ_BYTES = 1 << 16
 # Past this, reading pauses and the kernel's writes block: runaway output cannot fill memory.
@@ -34,19 +32,18 @@ class KernelOutput:
         self._decoders = {fd: decoder("replace") for fd in self._pipes}
         self._unpacker = msgpack.Unpacker()
         self._open = {events_fd, *self._pipes}
-        self._events: list[list[Any]] = []
+        self._events: Events = []
         self._size = 0
-        self._takers: list[asyncio.Future[Batch]] = []
-        self._batch_numbers = itertools.count()
+        self._takers: list[asyncio.Future[Events]] = []
         self._loop = asyncio.get_running_loop()
         self.recent = ""
         for fd in self._open:
             os.set_blocking(fd, False)
         self._resume()
 
-    async def take(self, wait_s: float) -> Batch:
+    async def take(self, wait_s: float) -> Events:
         """The next events, or none after `wait_s`. Of several callers, the latest is served."""
-        taker: asyncio.Future[Batch] = self._loop.create_future()
+        taker: asyncio.Future[Events] = self._loop.create_future()
         self._takers.append(taker)
         timeout = self._loop.call_later(wait_s, self._serve, taker)
         if self._events:
@@ -74,12 +71,12 @@ class KernelOutput:
         if self._events and self._takers:
             self._serve(self._takers[-1])
 
-    def _serve(self, taker: asyncio.Future[Batch]) -> None:
+    def _serve(self, taker: asyncio.Future[Events]) -> None:
         if taker in self._takers:
             self._takers.remove(taker)
-            taker.set_result((next(self._batch_numbers), self._take_now()))
+            taker.set_result(self._take_now())
 
-    def _take_now(self) -> list[list[Any]]:
+    def _take_now(self) -> Events:
         if self._size > _HIGH_WATER_BYTES:
             self._resume()
         events, self._events, self._size = self._events, [], 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import itertools
 import os
 import signal
 import socket
@@ -13,12 +12,10 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
-
-import msgpack
 
 import tpunb
-from tpunb.errors import HostLostError, ReservationError, TpunbError, error_named
+from tpunb.errors import HostLostError, ReservationError
+from tpunb.host.calls import Caller
 from tpunb.host.output import KernelOutput
 from tpunb.host.startup import DeviceReport, KernelPlan, kernel_environment
 from tpunb.host.workspace import Workspace
@@ -46,7 +43,7 @@ class KernelProcess:
         env.update({mark: "1", "IPYTHONDIR": f"{folder}/ipython"})
 
         events, kernel_events = socket.socketpair()
-        self._side, kernel_side = socket.socketpair()
+        side, kernel_side = socket.socketpair()
         (stdout, kernel_stdout), (stderr, kernel_stderr) = os.pipe(), os.pipe()
         passed = [kernel_events.detach(), kernel_side.detach()]
         self._process = subprocess.Popen(
@@ -65,17 +62,18 @@ class KernelProcess:
             os.close(fd)
 
         self.output = KernelOutput(events.detach(), stdout, stderr)
-        self._call_ids = itertools.count()
-        self._calls: dict[int, asyncio.Future[Any]] = {}
-        self._death: str | None = None
+        self.side = Caller()  # a dead kernel is reported through the events
+        self._connecting = asyncio.create_task(
+            asyncio.get_running_loop().create_unix_connection(lambda: self.side, sock=side)
+        )
+        self._death = ""
         self._watcher = asyncio.create_task(self._watch())
 
     async def started(self) -> DeviceReport:
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._side)
-        self._listener = asyncio.create_task(self._listen())
+        await self._connecting
         settings = {**dataclasses.asdict(self._plan), "user_env": {}}
         try:
-            report = DeviceReport(**await self.ask("start", settings))
+            report = DeviceReport(**await self.side.ask("start", settings))
         except HostLostError:
             raise ReservationError(f"The kernel {self._death}.", self._last_output()) from None
         # Start-up chatter belongs in Ray's log, not in the first cell.
@@ -83,26 +81,10 @@ class KernelProcess:
         self.output.discard()
         return report
 
-    def tell(self, verb: str, *arguments: Any) -> None:
-        """Like `ask`, with no answer. A dead kernel is reported through the events."""
-        if self._death is None:
-            self._writer.write(msgpack.packb([None, verb, arguments]))
-
-    async def ask(self, verb: str, *arguments: Any) -> Any:
-        if self._death is not None:
-            raise HostLostError(f"The kernel {self._death}.")
-        call_id = next(self._call_ids)
-        self._calls[call_id] = asyncio.get_running_loop().create_future()
-        self._writer.write(msgpack.packb([call_id, verb, arguments]))
-        try:
-            return await self._calls[call_id]
-        finally:
-            del self._calls[call_id]
-
     async def stack(self) -> str:
         """Where the cell is, or nothing if none runs."""
         with contextlib.suppress(asyncio.TimeoutError):
-            return str(await asyncio.wait_for(self.ask("stack"), 1))
+            return str(await asyncio.wait_for(self.side.ask("stack"), 1))
         known = self._stacks_file.stat().st_size
         self._process.send_signal(signal.SIGUSR2)
         await asyncio.sleep(0.2)
@@ -116,27 +98,13 @@ class KernelProcess:
         self._process.kill()
         await asyncio.shield(self._watcher)
 
-    async def _listen(self) -> None:
-        unpacker = msgpack.Unpacker(strict_map_key=False)
-        while data := await self._reader.read(1 << 16):
-            unpacker.feed(data)
-            for call_id, failure, answer in unpacker:
-                if (call := self._calls.get(call_id)) and not call.done():
-                    if failure:
-                        call.set_exception(error_named(*failure))
-                    else:
-                        call.set_result(answer)
-
     async def _watch(self) -> None:
+        await self._connecting
         code = await asyncio.to_thread(self._process.wait)
         self._death = describe_exit(code)
         self.output.close()
         self.output.add(["died", self._death, self._last_output()])
-        error: TpunbError = HostLostError(f"The kernel {self._death}.")
-        for call in self._calls.values():
-            if not call.done():
-                call.set_exception(error)
-        self._writer.close()
+        self.side.close(f"The kernel {self._death}.")
         await asyncio.to_thread(self._sweeper.sweep)
 
     def _last_output(self) -> str:

@@ -18,8 +18,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from tpunb.driver.hosts import ACTOR_ENV
 from tpunb.driver.reserve import Demand, Reservation
+from tpunb.driver.seats import ACTOR_ENV
 from tpunb.driver.step import find_mismatches
 from tpunb.hardware.parsing import parse_shape
 from tpunb.host import chip_files

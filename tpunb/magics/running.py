@@ -45,7 +45,7 @@ def run_cell(
     if options.input:
         transfers.push(shell, remote, options.input)
     settings: dict[str, Any] = {
-        "hosts": hosts,
+        "hosts": hosts if len(hosts) < len(remote.hosts) else None,
         "timeout": options.timeout and " ".join(options.timeout),
         "label": f"Cell In[{shell.displayhook.prompt_count}]",
         "first_line": first_line,

@@ -4,14 +4,27 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from tpunb.errors import TpunbError
+from tpunb.hostsets import host_ranges, parse_hosts
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Bounds = tuple[tuple[int, int], ...]
 Stream = Literal["stdout", "stderr"]
 State = Literal["reserving", "ready", "running", "restarting", "host lost", "out of step"]
+
+_MOST_HOSTS = 1 << 16
+
+
+def _expand(hosts: Any) -> Any:
+    if not isinstance(hosts, str):
+        return hosts
+    return parse_hosts(hosts, _MOST_HOSTS) if hosts else []
+
+
+# Travels as `0-255`, so that what all hosts say alike does not grow with their number.
+HostSet = Annotated[list[int], BeforeValidator(_expand), PlainSerializer(host_ranges)]
 
 
 class Message(BaseModel):
@@ -222,7 +235,7 @@ class Request(Message):
 
 class Text(Message):
     type: Literal["text"] = "text"
-    hosts: list[int]
+    hosts: HostSet
     stream: Stream
     text: str
     late: bool = False
@@ -230,7 +243,7 @@ class Text(Message):
 
 class Display(Message):
     type: Literal["display"] = "display"
-    hosts: list[int]
+    hosts: HostSet
     kind: Literal["display", "result", "update"]
     bundle: str  # JSON with Jupyter's `data` and `metadata`
     display_id: str | None = None
@@ -246,7 +259,7 @@ class OpenLine(Message):
     """A line that is still being written. Its final form arrives as Text."""
 
     type: Literal["open_line"] = "open_line"
-    hosts: list[int]
+    hosts: HostSet
     stream: Stream
     text: str
 
@@ -398,7 +411,7 @@ class Metrics(Message):
 class Raised(Message):
     """An exception on some hosts. `traceback` is its frames, without the closing line."""
 
-    hosts: list[int]
+    hosts: HostSet
     name: str
     message: str
     traceback: str
@@ -406,7 +419,7 @@ class Raised(Message):
 
 class Finished(Message):
     type: Literal["finished"] = "finished"
-    hosts: list[int]
+    hosts: HostSet
     errors: list[Raised] = []
     stopped_by: Literal["interrupt", "timeout"] | None = None
     stop_points: dict[str, list[int]] = {}  # where hosts left a loop

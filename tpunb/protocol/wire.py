@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from tpunb.errors import ClusterError
 from tpunb.protocol.messages import Ended, Message
 
-VERSION = 1
+VERSION = 2
 VERSION_HEADER = "X-Tpunb-Protocol"
 # A client that resumes names the first event that it lacks.
 NEXT_SEQ_HEADER = "X-Tpunb-Next-Seq"

@@ -19,7 +19,7 @@ from traitlets.config import Config
 
 from tpunb.host.kernel.comms import Comms
 from tpunb.host.kernel.interrupts import Interrupts
-from tpunb.host.kernel.outbox import Outbox, OutboxStream
+from tpunb.host.kernel.outbox import Outbox
 from tpunb.host.kernel.shell import HostShell
 from tpunb.protocol import WIDGET_VIEW
 from tpunb.units import format_bytes
@@ -131,7 +131,7 @@ def create_app(folder: str, outbox: Outbox, interrupts: Interrupts) -> IPKernelA
     config.InteractiveShell.display_page = True
     session = OutboxSession()
     session.outbox, session.comms = outbox, Comms(outbox)
-    sys.stdout, sys.stderr = OutboxStream(outbox, "stdout", 1), OutboxStream(outbox, "stderr", 2)
+    sys.stdout, sys.stderr = outbox.streams
     app = IPKernelApp.instance(
         config=config,
         session=session,

@@ -13,10 +13,7 @@ import socket
 import termios
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 import msgpack
@@ -36,15 +33,13 @@ class Outbox:
         self._interrupts = interrupts
         self._pipes = (os.dup(1), os.dup(2))
         self._lock = threading.RLock()
-        self._batch: deque[tuple[str, str]] = deque()
-        self._batch_chars = 0
+        self.streams = (OutboxStream(self, "stdout", 1), OutboxStream(self, "stderr", 2))
         self._window_end = 0.0
         self._window_writes = 0
-        self._flooding = False
-        self._flood_began = threading.Event()
+        self._flood = threading.Event()
         self.forked = False
         self.capture: Callable[[tuple[Any, ...]], None] | None = None  # an Output widget's
-        os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
+        os.register_at_fork(after_in_child=self._note_fork)
         threading.Thread(target=self._flush_batches, name="tpunb-outbox", daemon=True).start()
 
     def send(self, *event: Any) -> None:
@@ -59,28 +54,35 @@ class Outbox:
             with self._interrupts, self._lock:
                 self._transmit(event)
 
-    def write(self, stream: str, text: str) -> None:
-        self._batch.append((stream, text))
-        self._batch_chars += len(text)
-        if self._flooding and self._batch_chars < _BATCH_CHARS:
-            return
-        self.flush()
-        if (now := time.monotonic()) > self._window_end:
-            self._window_end, self._window_writes = now + _WINDOW_S, 0
-        self._window_writes += 1
-        if self._window_writes > _UNBATCHED_WRITES:
-            with self._interrupts:
-                self._flooding = True
-                self._flood_began.set()
+    def write_out(self, stream: OutboxStream) -> None:
+        """Sends what `stream` holds, and lets it batch what follows if text is flooding."""
+        with self._interrupts, self._lock:
+            if not self._flood.is_set() and (now := time.monotonic()) > self._window_end:
+                self._window_end, self._window_writes = now + _WINDOW_S, 0
+            self.flush()
+            if self._flood.is_set() or self._window_writes > _UNBATCHED_WRITES:
+                self._let_batch(stream)
+                self._flood.set()
 
     def flush(self) -> None:
         with self._interrupts, self._lock:
-            self._batch_chars = 0
-            batch = [self._batch.popleft() for _ in range(len(self._batch))]
-            for stream, writes in groupby(batch, itemgetter(0)):
-                text = "".join(map(itemgetter(1), writes))
+            # One stream batches at a time, so what it holds is older than the other's.
+            for stream in self.streams[:: -1 if self.streams[1].is_batching else 1]:
+                writes = stream.take_writes()
+                self._window_writes += len(writes)
+                text = "".join(writes)
                 for start in range(0, len(text), _BATCH_CHARS):
-                    self._transmit(("text", stream, text[start : start + _BATCH_CHARS]))
+                    self._transmit(("text", stream.kind, text[start : start + _BATCH_CHARS]))
+
+    def _let_batch(self, chosen: OutboxStream | None) -> None:
+        for stream in self.streams:
+            stream.is_batching = stream is chosen
+
+    def _note_fork(self) -> None:
+        self.forked = True
+        self._let_batch(None)
+        for stream in self.streams:
+            stream.take_writes()  # the parent sends those
 
     def _transmit(self, event: tuple[Any, ...]) -> None:
         if self.capture and event[0] in ("text", "display", "clear"):
@@ -99,11 +101,15 @@ class Outbox:
         )
 
     def _flush_batches(self) -> None:
-        while self._flood_began.wait():
+        while self._flood.wait():
+            self._window_writes = 0
             time.sleep(_WINDOW_S)
-            self._flood_began.clear()
-            self._flooding = False  # before the flush, so that no write is left behind
-            self.flush()
+            with self._lock:
+                self.flush()
+                if self._window_writes <= _UNBATCHED_WRITES:
+                    self._flood.clear()
+                    self._let_batch(None)
+                    self.flush()  # what was written meanwhile
 
 
 class OutboxStream(io.TextIOBase):
@@ -111,18 +117,32 @@ class OutboxStream(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, outbox: Outbox, name: str, fd: int) -> None:
-        self._outbox, self._name, self._fd = outbox, name, fd
+    def __init__(self, outbox: Outbox, kind: str, fd: int) -> None:
+        self._outbox, self.kind, self._fd = outbox, kind, fd
+        self._writes: list[str] = []
+        self._chars = 0
+        self.is_batching = False
         self.buffer = io.FileIO(fd, "w", closefd=False)
 
     def write(self, text: str) -> int:
+        # A print calls this several times, so a batched write makes no further Python call.
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        if self._outbox.forked:  # the socket and its lock belong to the parent
-            self.buffer.write(text.encode(errors="backslashreplace"))
-        elif text:
-            self._outbox.write(self._name, text)
-        return len(text)
+        if size := len(text):
+            self._writes.append(text)
+            self._chars += size
+            if self.is_batching and self._chars < _BATCH_CHARS:
+                return size
+            if self._outbox.forked:  # the socket and its lock belong to the parent
+                self.buffer.write("".join(self.take_writes()).encode(errors="backslashreplace"))
+            else:
+                self._outbox.write_out(self)
+        return size
+
+    def take_writes(self) -> list[str]:
+        self._chars, writes = 0, self._writes[:]
+        del self._writes[: len(writes)]  # another thread may have added more
+        return writes
 
     def flush(self) -> None:
         if not self._outbox.forked:

@@ -43,6 +43,9 @@ class HostShell(ZMQInteractiveShell):
 
     def end_cell(self) -> dict[str, str] | None:
         getattr(self.history_manager, "outputs", {}).clear()  # IPython 9 keeps every display
+        # IPython names each input. Those names would pile up, and slow every later cell.
+        for namespace in (self.user_ns, self.user_ns_hidden):
+            namespace.pop(f"_i{self.execution_count - 1}", None)
         self.is_in_cell = False
         return self._error
 

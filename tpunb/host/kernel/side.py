@@ -10,7 +10,7 @@ from typing import Any
 
 import msgpack
 
-from tpunb.errors import TpunbError
+from tpunb.host.calls import failure_of, pack
 
 _SWEEPER_S = 5
 
@@ -34,8 +34,8 @@ class SideChannel:
     def answer(self, call_id: int, value: Any) -> None:
         self._send([call_id, None, value])
 
-    def fail(self, call_id: int, error: TpunbError) -> None:
-        self._send([call_id, [type(error).__name__, str(error)], None])
+    def fail(self, call_id: int, error: Exception) -> None:
+        self._send([call_id, failure_of(error), None])
 
     def serve(self, *services: object) -> None:
         """Answer each call with the method of that name."""
@@ -46,10 +46,8 @@ class SideChannel:
         def handle(call_id: int, verb: str, arguments: list[Any]) -> None:
             try:
                 self.answer(call_id, method(verb)(*arguments))
-            except TpunbError as error:
-                self.fail(call_id, error)
             except Exception as error:
-                self.fail(call_id, TpunbError(f"{type(error).__name__}: {error}"))
+                self.fail(call_id, error)
 
         def listen() -> None:
             while True:
@@ -63,6 +61,6 @@ class SideChannel:
         threading.Thread(target=listen, name="tpunb-side", daemon=True).start()
 
     def _send(self, message: list[Any]) -> None:
-        data = msgpack.packb(message, unicode_errors="backslashreplace")
+        data = pack(message)
         with self._send_lock:
             self._socket.sendall(data)

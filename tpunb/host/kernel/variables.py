@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import time
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,11 @@ from tpunb.host.startup import is_emulated
 from tpunb.memory import check_room
 from tpunb.protocol import arrays, values
 from tpunb.protocol.objects import Side
+
+try:
+    from xxhash import xxh3_64_intdigest as _digest
+except ImportError:  # Ray's images lack it, and an install would cost more than it saves
+    from zlib import crc32 as _digest  # type: ignore[assignment]
 
 _DRAIN_S = 60
 
@@ -96,7 +100,7 @@ class Variables:
 
         def add(data: Any, must_compare: bool) -> list[int]:
             pieces.append(data := arrays.as_bytes(data))
-            return [len(pieces) - 1, zlib.crc32(data) if must_compare else 0]
+            return [len(pieces) - 1, _digest(data) if must_compare else 0]
 
         for array in packed.arrays:
             spec = [arrays.describe_dtype(array.dtype), array.shape]
@@ -120,7 +124,7 @@ class Variables:
                 ]
                 listing.append([*spec, None, parts])
         self._parcels.held[parcel] = pieces
-        return bytes(msgpack.packb([len(packed.header), zlib.crc32(packed.header), listing]))
+        return bytes(msgpack.packb([len(packed.header), _digest(packed.header), listing]))
 
     def send_pieces(self, parcel: str, numbers: list[int]) -> int:
         return self._parcels.offer(parcel, [self._parcels.held[parcel][n] for n in numbers])

@@ -37,7 +37,7 @@ class KernelSource(Source):
 
     async def read(self) -> Reading:
         try:
-            by_metric = await self._kernel.ask("device_memory")
+            by_metric = await self._kernel.side.ask("device_memory")
         except TpunbError as error:
             raise Unavailable(str(error).splitlines()[0].rstrip(".")) from None
         return {

@@ -1,0 +1,261 @@
+"""The actors on a slice's hosts: seating them, linking to them and starting their kernels."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tpunb.driver.hosts import Host
+from tpunb.driver.reserve import OnStage, Reservation
+from tpunb.errors import ReservationError, TpunbError
+from tpunb.hardware.inventory import ClusterSlice, Node
+from tpunb.hardware.layout import chip_layout, chip_number
+from tpunb.host.actor import HostActor, HostFacts
+from tpunb.host.link import GONE, Link
+from tpunb.host.startup import DeviceReport, KernelPlan
+from tpunb.protocol import join_address
+from tpunb.protocol.messages import HostInfo
+from tpunb.units import format_duration, plural
+
+ACTOR_ENV = {
+    "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1",
+    "RAY_worker_niceness": "0",
+    # The sweeper ends the kernel, and needs it alive to find what its cells started.
+    "RAY_kill_child_processes_on_worker_exit": "0",
+}
+_PACKAGES = {"jax": "jax[tpu]", "libtpu": "jax[tpu]", "ipykernel": "ipykernel"}
+_OPTIONAL_PACKAGES = ["tpu-info", "xxhash"]  # more metrics, and a quicker pull
+_ACTORS_S = 700  # Ray gives a runtime env's installs 600 s
+_JAX_S = 330  # JAX gives its peers 300 s
+_HINT_AFTER_S = 30
+
+
+@dataclass
+class _Seat:
+    """A bundle of the placement group, and the actor in it."""
+
+    bundle: int
+    slice_index: int
+    taken: ClusterSlice
+    worker_id: int
+    actor: Any = None
+    emulated: bool = False
+    link: Link = field(init=False)
+
+    @property
+    def node(self) -> Node:
+        return self.taken.nodes[self.worker_id]
+
+    def __str__(self) -> str:
+        return f"worker {self.worker_id} of {self.taken.name}"
+
+
+class SliceSeats:
+    def __init__(self, reservation: Reservation) -> None:
+        self._reservation = reservation
+        self._seats: list[_Seat] = []
+        self._hash_seed = secrets.randbelow(2**32 - 1) + 1
+        self.links: list[Link] = []
+
+    async def fill(self, on_stage: OnStage) -> None:
+        self.dismiss()  # those of a start that failed
+        places = [
+            (slice_index, taken, worker_id)
+            for slice_index, taken in enumerate(self._reservation.slices)
+            for worker_id in range(taken.hosts)
+        ]
+        self._seats = [_Seat(bundle, *place) for bundle, place in enumerate(places)]
+        facts = await self._seat_actors([], "Starting the hosts' workers", on_stage)
+        if packages := packages_to_install(facts):
+            stage = f"Installing {', '.join(packages)}"
+            try:
+                await self._seat_actors(packages + _OPTIONAL_PACKAGES, stage, on_stage)
+            except ReservationError:
+                await self._seat_actors(packages, stage, on_stage)
+        calls = [_link(seat) for seat in self._seats]
+        await self._all(calls, "Connecting to the hosts", "see Ray's logs", _ACTORS_S, on_stage)
+        self.links = [seat.link for seat in self._seats]
+
+    async def start_kernels(self, env: Mapping[str, str], on_stage: OnStage) -> list[Host]:
+        stage = f"Starting JAX on {plural(len(self._seats), 'host')}"
+        first = self._seats[0]
+        port = await self._on_seat(first, first.link.ask("free_port", first.node.address))
+        starts = [
+            seat.actor.start_kernel.remote(self._plan(seat, (first.node.address, port), env))
+            for seat in self._seats
+        ]
+        hint = "hosts wait for one another; a firewall or a missing TPU webhook can block them"
+        reports = await self._all(starts, stage, hint, _JAX_S, on_stage)
+        hosts = _order_by_process_index(self._seats, reports)
+        self.links, chips = [host.link for host in hosts], _chips_by_device(first, hosts)
+        for link in self.links:
+            link.tell("ask", "name_chips", chips)
+        return hosts
+
+    def dismiss(self) -> None:
+        for link in self.links:
+            link.close(GONE)
+        for seat in self._seats:
+            ray.kill(seat.actor)
+        self._seats, self.links = [], []
+
+    def last_request(self) -> float:
+        return 0
+
+    async def _seat_actors(
+        self, packages: list[str], stage: str, on_stage: OnStage
+    ) -> list[HostFacts]:
+        actor_class = ray.remote(HostActor)
+        for seat in self._seats:
+            if seat.actor:
+                ray.kill(seat.actor)
+            seat.actor = actor_class.options(
+                num_cpus=0,
+                resources={"TPU": seat.node.tpus},
+                runtime_env={"env_vars": ACTOR_ENV, **({"pip": packages} if packages else {})},
+                scheduling_strategy=PlacementGroupSchedulingStrategy(
+                    self._reservation.hosts_group, seat.bundle
+                ),
+            ).remote()
+        calls = [seat.actor.facts.remote() for seat in self._seats]
+        hint = "an image with jax[tpu] and ipykernel skips this" if packages else "see Ray's logs"
+        facts: list[HostFacts] = await self._all(calls, stage, hint, _ACTORS_S, on_stage)
+        for seat, fact in zip(self._seats, facts, strict=True):
+            seat.emulated = fact.emulated
+        return facts
+
+    def _plan(
+        self, seat: _Seat, coordinator: tuple[str, int], env: Mapping[str, str]
+    ) -> KernelPlan:
+        return KernelPlan(
+            rank=seat.bundle,
+            process_count=len(self._seats),
+            coordinator=coordinator,
+            address=seat.node.address,
+            worker_id=seat.worker_id,
+            slice_addresses=tuple(node.address for node in seat.taken.nodes),
+            slice_index=seat.slice_index,
+            slice_count=len(self._reservation.slices),
+            local_devices=seat.taken.chips_per_host * seat.taken.shape.chip.devices,
+            devices_per_chip=seat.taken.shape.chip.devices,
+            hash_seed=self._hash_seed,
+            user_env=dict(env),
+        )
+
+    async def _all(
+        self, calls: list[Any], stage: str, hint: str, timeout_s: float, on_stage: OnStage
+    ) -> list[Any]:
+        """One call's result for each seat. The first failure ends the wait."""
+        on_stage(stage, "")
+        tasks = {
+            asyncio.ensure_future(self._on_seat(seat, call, stage)): seat
+            for seat, call in zip(self._seats, calls, strict=True)
+        }
+        try:
+            for wait_s in (_HINT_AFTER_S, timeout_s - _HINT_AFTER_S):
+                done, pending = await asyncio.wait(
+                    tasks, timeout=wait_s, return_when=asyncio.FIRST_EXCEPTION
+                )
+                for error in [task.exception() for task in tasks if task in done]:
+                    if error:
+                        raise error
+                if not pending:
+                    return [task.result() for task in tasks]
+                slow = ", ".join([str(seat) for task, seat in tasks.items() if task in pending][:4])
+                on_stage(stage, f"waiting for {slow}; {hint}")
+            raise ReservationError(
+                f"{stage} took over {format_duration(timeout_s)} on {slow}.", f"Hint: {hint}."
+            )
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    @staticmethod
+    async def _on_seat(seat: _Seat, call: Awaitable[Any], stage: str = "Starting") -> Any:
+        try:
+            result = await call
+        except RayError as error:
+            result = TpunbError("\n".join(str(error).splitlines()[-12:]))
+        except TpunbError as error:
+            result = error
+        if isinstance(result, TpunbError):
+            raise ReservationError(f"{stage} failed on {seat}.", str(result))
+        return result
+
+
+async def _link(seat: _Seat) -> None:
+    invitation = await seat.actor.invite.remote(seat.node.address)
+    try:
+        link = seat.link = await Link.accept(invitation)
+    except (OSError, asyncio.TimeoutError) as error:
+        raise TpunbError(
+            f"The head cannot reach {join_address(invitation.address, invitation.port)}: "
+            f"{str(error) or 'no answer'}.",
+            "Let the head reach every TCP port of the workers.",
+        ) from None
+    # A node that vanishes closes no socket. Ray's health check notices, and fails this call.
+    loop = asyncio.get_running_loop()
+    lifetime = seat.actor.stay.remote().future()
+    lifetime.add_done_callback(lambda _: loop.call_soon_threadsafe(link.close, GONE))
+
+
+def packages_to_install(facts: Iterable[HostFacts]) -> list[str]:
+    packages = set()
+    for fact in facts:
+        if fact.emulated and fact.missing_modules:
+            raise ReservationError(
+                f"The emulated hosts lack {' and '.join(fact.missing_modules)}.",
+                "Install it in the Python environment that runs their Ray nodes.",
+            )
+        packages |= {_PACKAGES[module] for module in fact.missing_modules}
+    return sorted(packages)
+
+
+def _order_by_process_index(seats: list[_Seat], reports: list[DeviceReport]) -> list[Host]:
+    indices = [report.process_index for report in reports]
+    if sorted(indices) != list(range(len(seats))):
+        raise ReservationError(
+            f"The hosts' JAX process indices are {indices}, so they did not form one job.",
+            "Check TPU_WORKER_HOSTNAMES on the hosts, which KubeRay's TPU webhook sets.",
+        )
+    hosts = [
+        Host(_describe(seat, report), seat.link, report.sees_launches)
+        for seat, report in zip(seats, reports, strict=True)
+    ]
+    return sorted(hosts, key=lambda host: host.info.index)
+
+
+def _describe(seat: _Seat, report: DeviceReport) -> HostInfo:
+    coords = list(dict.fromkeys((x, y, z) for x, y, z in report.local_coords))
+    if not coords:  # CPU devices have none, so take those that libtpu would give this process
+        layout = chip_layout(seat.taken.shape, seat.taken.chips_per_host)
+        position = report.process_index % seat.taken.hosts
+        coords = [place.coords for place in layout if place.host == position]
+    return HostInfo(
+        index=report.process_index,
+        slice_index=seat.slice_index,
+        slice_name=seat.taken.name,
+        worker_id=seat.worker_id,
+        address=seat.node.address,
+        emulated=seat.emulated,
+        jax_version=report.jax_version,
+        python_version=report.python_version,
+        device_ids=report.local_device_ids,
+        chip_coords=coords,
+    )
+
+
+def _chips_by_device(seat: _Seat, hosts: list[Host]) -> dict[int, int]:
+    shape = seat.taken.shape
+    return {
+        device: chip_number(shape, info.slice_index, info.chip_coords[n // shape.chip.devices])
+        for info in (host.info for host in hosts)
+        for n, device in enumerate(info.device_ids)
+    }
