@@ -185,6 +185,7 @@ class Relay:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self._sockets = []
+        self.carried = 0  # bytes, both ways
         threading.Thread(target=self._accept, args=(port,), daemon=True).start()
 
     def cut(self):
@@ -205,10 +206,10 @@ class Relay:
                 for pair in ((near, far), (far, near)):
                     threading.Thread(target=self._copy, args=pair, daemon=True).start()
 
-    @staticmethod
-    def _copy(source, sink):
+    def _copy(self, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                self.carried += len(data)
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
 

@@ -107,6 +107,17 @@ def test_a_cut_connection_resumes_and_runs_nothing_twice(held, url, record):
     relay.close()
 
 
+def test_a_push_leaves_the_notebook_once_whatever_the_number_of_hosts(held, url, record):
+    relay = Relay(urlsplit(url).port)
+    second = Slice(EmulatorTarget(), record, f"http://127.0.0.1:{relay.port}")
+    second.status()
+    second.push(block=bytes(1 << 20))
+    assert held.run("len(block)").hosts[1].value == str(1 << 20)
+    assert 1 << 20 < relay.carried < (1 << 20) + 10_000
+    second.detach()
+    relay.close()
+
+
 def test_a_second_clients_cell_waits_its_turn(held, url, record):
     second, notes = Slice(EmulatorTarget(), record, url), []
     held.push(go=False)

@@ -20,7 +20,9 @@ class Model:
     def __call__(self, body):
         assert body.get("fail_on") != self.me
         return (self.x * body["by"]).sum()
-deploy(Model, "2x2x2 v4", port={port})
+from ray import serve
+serve.start(proxy_location="HeadOnly", http_options=dict(port={port}))  # not the one that deploy asks for
+deploy(Model, "2x2x2 v4")
 """
 
 

@@ -33,7 +33,7 @@ def spawn(notebook):
     return pids
 
 
-def test_a_slice_from_reserving_to_release(notebook):
+def test_a_slice_from_reserving_to_release(notebook, tmp_path):
     assert "holds no slice" in notebook.fail("%tpu 1").error
     line = "%tpu_slice v4-16 --env TOKEN --env PLAIN='a b' --idle 2h"
     cell = notebook.run(line)
@@ -58,9 +58,12 @@ def test_a_slice_from_reserving_to_release(notebook):
     assert "Starting JAX" not in notebook.run(line).text
     error = notebook.fail("%tpu_slice 4x4 v6e").error
     assert "held already, as 2x2x2 v4" in error and "%tpu_release" in error
+    (tmp_path / "synced.py").write_text("n = 1")
+    notebook.run(f"%tpu_sync {tmp_path}\n%tpu import synced")
     notebook.restart()
-    notebook.run(line)
-    assert notebook.run("%tpu kept").text == "1\n"
+    (tmp_path / "synced.py").write_text("n = 2")
+    assert f"Still synced: {tmp_path}" in notebook.run(line).text
+    assert notebook.run("%tpu kept, synced.n").text == "(1, 2)\n"
     assert re.search(
         r"life-\w+ \(this notebook\) .* 2x2x2 v4 \(emulated\) +ready",
         notebook.run("%tpu_status").text,
@@ -178,11 +181,13 @@ def test_a_killed_node_is_replaced_by_a_restart():
     with tpunb.connect("local") as cluster, cluster.reserve("2x2x2 v4") as held:
         worker = psutil.Process(int(held.run("import os; os.getppid()").hosts[1].value))
         [raylet] = [parent for parent in worker.parents() if parent.name() == "raylet"]
+        worker.suspend()  # a node that vanishes closes no socket
         raylet.kill()
         with pytest.raises(
             tpunb.HostLostError, match="host 1 went down with its Ray worker or node"
         ):
             held.run("import time; time.sleep(600)")
+        worker.kill()
         assert "os" in held.restart(on_stage=lambda *_: None).lost
         assert held.run("import jax; jax.device_count()").hosts[1].value == "8"
 

@@ -46,6 +46,7 @@ def test_what_differs_comes_back_by_host(notebook):
     notebook.run(
         "assert [(n, a.sum()) for n, a in mixed.values()] == [(n, 32640) for n in range(4)]"
     )
+    assert "--scatter" in notebook.fail("%tpu_push order").error
     assert notebook.run("%tpu_pull me --host 3\nme").text == "3\n"
 
 

@@ -54,6 +54,13 @@ def test_a_requirements_file_as_editors_save_it(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "line", ["optax>=0.2,<1 flax", "Install optax >= 0.2, < 1, flax", "optax>= 0.2 <1 , flax,"]
+)
+def test_packages_as_people_type_them(line):
+    assert install_request(line).requirements == ["optax>=0.2,<1", "flax"]
+
+
+@pytest.mark.parametrize(
     ("line", "said"),
     [
         ("", "No package"),

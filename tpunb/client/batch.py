@@ -24,7 +24,6 @@ from tpunb.client.source_tree import list_files
 from tpunb.clusters.slice_jobs import SliceJob
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import ClusterError, TpunbError
-from tpunb.hardware.inventory import choose_free, find_slices
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import batch
 from tpunb.protocol import messages as m
@@ -51,9 +50,7 @@ class Submission:
         self.reserve.awaited = target.awaited_hosts(self.shape)
         package = self._package(described.holder, _MAX_UPLOAD_BYTES)
         try:
-            with target.provide(described.job_id, self.shape, self.slices, on_stage) as api:
-                if not self.reserve.awaited:
-                    choose_free(find_slices(api.nodes()), self.shape, self.slices)
+            with target.offering(described.job_id, self.shape, self.slices, on_stage) as api:
                 uri = job.upload(api, package)
                 api.submit(
                     described.job_id, _ENTRYPOINT, {"working_dir": uri}, described.metadata()

@@ -29,7 +29,7 @@ from tpunb.clusters.resolve import resolve_target
 from tpunb.clusters.slice_jobs import SliceJob, live_slice_jobs
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import ReservationError, TpunbError, stopped
-from tpunb.hardware.inventory import ClusterSlice, choose_free, find_slices
+from tpunb.hardware.inventory import ClusterSlice, find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import messages as m
@@ -248,12 +248,8 @@ class Cluster:
         return record
 
     def _submit(self, record: SliceRecord, shape: Shape, on_stage: OnStage) -> None:
-        with self._target.provide(record.job_id, shape, record.slices, on_stage) as api:
+        with self._target.offering(record.job_id, shape, record.slices, on_stage) as api:
             on_stage(_DRIVER_STAGE, "")
-            if not self._target.awaited_hosts(shape):
-                choose_free(
-                    find_slices(api.nodes()), shape, record.slices
-                )  # raises if it never can
             registry.save(record)
             described = SliceJob(record.job_id, record.name, settings.owner(), shape, record.slices)
             job.submit(api, described, record.secret)

@@ -12,7 +12,7 @@ from tpunb.client.stages import print_long_waits
 from tpunb.clusters.slice_jobs import want_metadata
 from tpunb.clusters.target import OnStage
 from tpunb.errors import ReservationError
-from tpunb.hardware.inventory import choose_free, find_slices
+from tpunb.hardware.inventory import find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import join_address, wire
@@ -39,15 +39,11 @@ class Driver(Remote):
         wanted, wait_s = parse_shape(str(shape)), parse_duration(wait, "--wait")
         check_slice_count(slices)
         on_stage, deadline = on_stage or print_long_waits(), time.monotonic() + wait_s
-        if (
-            (api := self._target.api())
-            and sum(s.shape == wanted and s.free for s in find_slices(api.nodes())) >= slices
-            and not self._target.awaited_hosts(wanted)
-        ):
+        is_awaited = self._target.awaited_hosts(wanted) is not None
+        if not is_awaited and self._count_free(wanted) >= slices:
             return
-        with self._target.provide(self.job_id, wanted, slices, on_stage) as api:
-            if not self._target.awaited_hosts(wanted):
-                choose_free(find_slices(api.nodes()), wanted, slices)  # raises if it never can
+        with self._target.offering(self.job_id, wanted, slices, on_stage) as api:
+            if not is_awaited:
                 return
             # A job's record cannot change, so a small one says what this one needs.
             api.submit(
@@ -72,3 +68,7 @@ class Driver(Remote):
         address, _ = (api and wire.find_listening(api.logs(self.job_id))) or ("127.0.0.1", 0)
         host, reachable = self._target.driver_routes(address, port)[0]
         return f"http://{join_address(host, reachable)}/{route.lstrip('/')}"
+
+    def _count_free(self, shape: Shape) -> int:
+        api = self._target.api()
+        return sum(s.shape == shape and s.free for s in find_slices(api.nodes())) if api else 0

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tpunb.client.results import PerHost
 from tpunb.client.transfers import Parcel
 from tpunb.errors import TpunbError
 from tpunb.protocol import arrays
@@ -27,9 +28,15 @@ def push_variables(
     scatter: bool = False,
     sharding: str | None = None,
 ) -> None:
-    for name in variables:
+    for name, value in variables.items():
         if not name.isidentifier() or keyword.iskeyword(name):
             raise TpunbError(f"{name!r} cannot name a variable.")
+        if isinstance(value, PerHost) and not scatter:
+            raise TpunbError(
+                f"{name} has a value for each host.",
+                f"Give each its own with %tpu_push {name} --scatter, or push {name}[N] or "
+                f"dict({name}).",
+            )
 
     def packed(own: Mapping[str, Any]) -> Packed:
         return pack(own, side, hosts[0].python_version, for_notebook=False)

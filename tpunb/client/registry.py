@@ -23,6 +23,7 @@ class SliceRecord(BaseModel):
     shape: str
     slices: int
     notebook: str | None = None
+    synced: dict[Path, Path] = {}  # each synced path, with the folder that it was synced from
 
 
 def find(target: str, name: str) -> SliceRecord | None:
@@ -39,6 +40,12 @@ def save(record: SliceRecord) -> None:
     with tempfile.NamedTemporaryFile("w", dir=_folder(), delete=False, encoding="utf-8") as file:
         file.write(record.model_dump_json())
     Path(file.name).replace(_path(record.target, record.name))
+
+
+def update(record: SliceRecord) -> None:
+    """Leaves a newer slice of the same name alone, and one that was taken over."""
+    if (saved := find(record.target, record.name)) and saved.secret == record.secret:
+        save(record)
 
 
 def forget(record: SliceRecord) -> None:

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from tpunb.client import job, registry
 from tpunb.client.cells import OnOutput, RunningCell
@@ -20,6 +20,7 @@ from tpunb.client.registry import SliceRecord
 from tpunb.client.requirements import install_request
 from tpunb.client.results import CellResult
 from tpunb.client.stages import follow_stages, print_long_waits
+from tpunb.client.syncing import SyncedFolder, find_root, locate
 from tpunb.client.transfers import OnProgress, Parcel
 from tpunb.clusters.slice_jobs import live_slice_jobs
 from tpunb.clusters.target import OnStage, Target
@@ -29,9 +30,6 @@ from tpunb.protocol import messages as m
 from tpunb.protocol import wire
 from tpunb.protocol.objects import Side
 from tpunb.units import MAX_DURATION_S, format_bytes, parse_duration
-
-if TYPE_CHECKING:
-    from tpunb.client.syncing import SyncedFolder
 
 ANSWER_S = 10
 
@@ -55,7 +53,7 @@ class Remote:
         self.caveat: str | None = None  # what its holder should be warned of
         self._overflow_path: str | None = None
         self._background: RunningCell | None = None
-        self._synced: dict[Path, SyncedFolder] = {}
+        self._synced = {root: SyncedFolder(root, home) for root, home in record.synced.items()}
         self._starts = 0
         # Where this process's functions have their globals. The magics set the notebook's.
         self.side = Side(vars(sys.modules["__main__"]), "cloudpickle")
@@ -203,11 +201,10 @@ class Remote:
 
     def sync(self, path: str | os.PathLike[str] = ".") -> int:
         """Ships a folder, and from now on its changes before each cell. Returns the files sent."""
-        from tpunb.client.syncing import SyncedFolder
-
-        folder = SyncedFolder(path)
+        folder = SyncedFolder(find_root(path), Path.cwd())
         sent = folder.ship_changes(self._parcel)
         self._synced[folder.root] = folder
+        self._remember_synced()
         return sent
 
     @property
@@ -216,8 +213,9 @@ class Remote:
 
     def unsync(self, path: str | os.PathLike[str] | None = None) -> None:
         """Stops shipping one folder's changes, or all. The hosts keep what they have."""
-        for root in self.synced if path is None else [Path(os.path.abspath(path))]:
+        for root in self.synced if path is None else [locate(path)]:
             self._synced.pop(root, None)
+        self._remember_synced()
 
     def fetch(
         self,
@@ -350,6 +348,11 @@ class Remote:
     def _ship_changes(self) -> None:
         for folder in self._synced.values():
             folder.ship_changes(self._parcel)
+
+    def _remember_synced(self) -> None:
+        """Or the hosts would go on with old code after a restart of the notebook's kernel."""
+        self._record.synced = {root: folder.home for root, folder in self._synced.items()}
+        registry.update(self._record)
 
     def _parcel(self) -> Parcel:
         if self._control.ended:

@@ -15,13 +15,15 @@ _SOURCES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--t
 _SOURCE_FLAGS = ("--no-index", "--pre", "--no-build-isolation", "--no-cache-dir", "--prefer-binary")
 _RESOLVING_FLAGS = ("-U", "--upgrade", "--no-deps", "--force-reinstall")
 _IGNORED = re.compile(r"-q+|--quiet|--hash=.*")
+_COMPARISONS = ("==", "!=", "~=", "<=", ">=", "<", ">")
 _DEEPEST = 10
 
 
 def install_request(words: Iterable[str] | str) -> m.Install:
     words = shlex.split(words) if isinstance(words, str) else list(words)
+    words = [word.rstrip(",") for word in words if word != ","]  # `optax, flax`
     request = m.Install(requirements=[])
-    _read_words(words[1:] if words[:1] == ["install"] else words, request, Path(), 0)
+    _read_words(words[1:] if words and words[0].lower() == "install" else words, request, Path(), 0)
     if not request.requirements:
         raise TpunbError("No package was named.", "Give names, or a file with -r requirements.txt.")
     return request
@@ -35,7 +37,12 @@ def _read_words(words: list[str], request: m.Install, folder: Path, depth: int) 
         )
         if _IGNORED.fullmatch(word):
             continue
-        if not word.startswith("-") and not word.lower().endswith((".txt", ".in")):
+        if request.requirements and _is_spaced_version(request.requirements[-1], word):
+            is_second = word.startswith(_COMPARISONS) and re.search(
+                "[=<>]", request.requirements[-1]
+            )
+            request.requirements[-1] += f",{word}" if is_second else word
+        elif not word.startswith("-") and not word.lower().endswith((".txt", ".in")):
             request.requirements.append(word)
         elif not word.startswith("-"):
             _read_file(folder / word, request, depth)
@@ -53,6 +60,11 @@ def _read_words(words: list[str], request: m.Install, folder: Path, depth: int) 
                 "For your own code, use %tpu_sync." if flag in ("-e", "--editable") else "",
                 f"It takes -r, {', '.join(_RESOLVING_FLAGS + _SOURCES + _SOURCE_FLAGS)}.",
             )
+
+
+def _is_spaced_version(before: str, word: str) -> bool:
+    """As in `optax >= 0.2`, which a shell would never pass on but a magic does."""
+    return word.startswith(_COMPARISONS) or before.endswith(_COMPARISONS)
 
 
 def _value(flag: str, rest: Iterator[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Callable
@@ -15,18 +16,27 @@ from tpunb.errors import TpunbError
 from tpunb.protocol import messages as m
 
 
+def locate(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(Path(path).expanduser()))
+
+
+def find_root(path: str | os.PathLike[str]) -> Path:
+    if not (root := locate(path)).exists():
+        raise TpunbError(f"There is no {root} to sync.", "Give a folder or a file.")
+    return root
+
+
 class SyncedFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.root = Path(os.path.abspath(Path(path).expanduser()))
-        if not self.root.exists():
-            raise TpunbError(f"There is no {self.root} to sync.", "Give a folder or a file.")
-        folder = self.root if self.root.is_dir() else self.root.parent
+    def __init__(self, root: Path, home: Path) -> None:
+        """`home` is the notebook's folder."""
+        self.root, self.home = root, home
+        folder = root if root.is_dir() else root.parent
         is_package = (folder / "__init__.py").exists()
         # Below the notebook's folder it keeps its place, so that relative paths still work.
-        if folder.is_relative_to(Path.cwd()) and not (is_package and folder == Path.cwd()):
-            self._place = PurePosixPath(folder.relative_to(Path.cwd()))
+        if folder.is_relative_to(home):
+            self._place = PurePosixPath(folder.relative_to(home))
         else:
-            self._place = PurePosixPath(folder.name if is_package and folder != Path.cwd() else "")
+            self._place = PurePosixPath(folder.name if is_package else "")
         self._import_root = self._place.parent if is_package else self._place
         self.forget()
 
@@ -46,7 +56,8 @@ class SyncedFolder:
                 )
                 if name in before and before[name][0] == stamp:
                     now[name] = before[name]
-                else:
+                    continue
+                with contextlib.suppress(FileNotFoundError):  # an editor's temporary file
                     contents[name] = (folder / path).read_bytes()
                     mode = "x" if status.st_mode & 0o100 else "-"
                     now[name] = (stamp, hashlib.sha256(contents[name]).hexdigest()[:16] + mode)

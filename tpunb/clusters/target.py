@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tpunb.clusters.ray_api import RayApi
+from tpunb.hardware.inventory import choose_free, find_slices
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol.messages import AwaitedHosts
 
@@ -45,6 +46,16 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def driver_routes(self, node_address: str, port: int) -> list[tuple[str, int]]:
         """Where a driver that listens on the head's `port` may be reached from here."""
+
+    @contextlib.contextmanager
+    def offering(
+        self, job_id: str, shape: Shape, count: int, on_stage: OnStage
+    ) -> Iterator[RayApi]:
+        """As `provide`, but raises if no wait would bring such slices."""
+        with self.provide(job_id, shape, count, on_stage) as api:
+            if not self.awaited_hosts(shape):
+                choose_free(find_slices(api.nodes()), shape, count)
+            yield api
 
     def started(self, on_stage: OnStage) -> RayApi:
         """For a job that needs no slice."""

@@ -16,7 +16,8 @@ from tpunb.protocol import wire
 def deploy(model: Any, shape: str, *arguments: Any, name: str = "model", port: int = 8000) -> None:
     """Each host makes `model(*arguments)`, and calls it with each request's JSON, at `/name`.
 
-    What it returns must be the same on every host, and become JSON.
+    What it returns must be the same on every host, and become JSON. If Serve runs already, it
+    keeps its port.
     """
     import ray
 
@@ -51,7 +52,7 @@ def deploy(model: Any, shape: str, *arguments: Any, name: str = "model", port: i
     except BaseException:
         delete(name)
         raise
-    print(wire.serving_line(port, f"/{name}"))
+    print(wire.serving_line(_listening_port(), f"/{name}"))
 
 
 def delete(name: str = "model") -> None:
@@ -59,3 +60,11 @@ def delete(name: str = "model") -> None:
     serve = library("serve")
     if name in serve.status().applications:
         serve.delete(name)
+
+
+def _listening_port() -> int:
+    from ray.serve.context import _get_global_client  # no public name has it
+
+    client = _get_global_client()
+    assert client is not None
+    return int(client.http_config.port)

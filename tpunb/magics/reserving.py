@@ -10,6 +10,8 @@ from IPython.display import display
 from tpunb.client import notebook
 from tpunb.client.options import check_slice_count
 from tpunb.client.overview import describe_slice
+from tpunb.client.source_tree import list_files
+from tpunb.client.syncing import find_root
 from tpunb.magics import transfers
 from tpunb.magics.background import show_missed_cell
 from tpunb.magics.remotes import join
@@ -27,6 +29,8 @@ def reserve_and_show(shell: InteractiveShell, shape: list[str], options: dict[st
     card = SliceCard(held)
     card.text = describe_slice(held)
     display(card)  # it polls once a browser shows it
+    if still := [str(root) for root in held.synced if root not in map(find_root, paths)]:
+        print(f"Still synced: {', '.join(still)}.")
     transfers.sync(shell, join(shell, held), paths)
     show_missed_cell(shell, held)
 
@@ -42,7 +46,4 @@ def pick(options: dict[str, Any], typed_options: str) -> None:
 def _check_syncable(paths: list[str]) -> None:
     """Before anything is reserved."""
     for path in paths:
-        from tpunb.client.source_tree import list_files
-        from tpunb.client.syncing import SyncedFolder
-
-        list_files(SyncedFolder(path).root)
+        list_files(find_root(path))
