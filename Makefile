@@ -4,12 +4,14 @@ OLDEST := .tools/oldest
 BUILD_INPUTS := pyproject.toml $(wildcard extension/s*/* tpunb/widgets/views/*)
 KUBERNETES := .tools/kubernetes
 
-.PHONY: lab test test-compiler lint bench
+.PHONY: lab test-setup test test-compiler lint bench
 
 lab: .venv/installed
 	$(BIN)/tpunb lab $(LAB_OPTIONS)
 
-test: .venv/installed-dev $(OLDEST)/installed $(KUBERNETES)/bin/etcd
+test-setup: .venv/installed-dev $(OLDEST)/installed $(KUBERNETES)/bin/etcd
+
+test: test-setup
 	$(BIN)/pytest $(PYTEST_OPTIONS)
 
 test-compiler: .venv/installed-dev
@@ -30,13 +32,18 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("tpunb needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-# pip compiles bytecode as it installs. Without that, Ray takes four times as long to start.
+# Without bytecode, Ray takes four times as long to start. pip would compile it on one core.
+define install
+	$(BIN)/pip install --quiet --no-compile --editable '.[$1]'
+	$(BIN)/python -m compileall -qq -j0 -x '/site-packages/.*/tests/' .venv/lib || true
+endef
+
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[tutorials]'
+	$(call install,tutorials)
 	touch $@
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(call install,dev)
 	touch $@ .venv/installed
 
 # The oldest cluster that tpunb supports. Without a Python 3.10, its tests are skipped by name.

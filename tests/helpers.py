@@ -14,6 +14,8 @@ import nbformat
 import psutil
 from jupyter_client.manager import start_new_kernel
 
+import tpunb
+
 REPO = Path(__file__).parent.parent
 STANDINS = REPO / "tests" / "standins"
 OLDEST_PYTHON = REPO / ".tools/oldest/bin/python"
@@ -47,6 +49,12 @@ def is_gone(pid):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def release_all():
+    with tpunb.connect("local") as cluster:
+        for holding in cluster.holdings():
+            cluster.release(holding.job.name, force=True)
 
 
 def tpunb_command(*words):

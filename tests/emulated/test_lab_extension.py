@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import requests
 from playwright.sync_api import expect
@@ -50,7 +51,9 @@ def test_it_adds_little_to_labs_start():
 
 def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):
     with chromium() as browser:
-        notebook = NotebookPage(browser, *lab, "train.ipynb", ["", "while True: pass"])
+        notebook = NotebookPage(
+            browser, *lab, "train.ipynb", ["", "pid = __import__('os').getpid()\nwhile True: pass"]
+        )
         page, seen = notebook.page, []
         page.on("response", lambda response: "/tpunb/" in response.url and seen.append(response))
         page.get_by_title("TPU slices").click()
@@ -89,8 +92,12 @@ def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):
         page.reload()
         expect(lines).to_have_count(4)
 
-        tpunb.connect("local").reserve("2x2 v5e", name=record.name, idle="45s").detach()
-        expect(page.locator(".jp-toast-message")).to_contain_text("will be released")
+        with tpunb.connect("local") as cluster:
+            held = cluster.reserve("2x2 v5e", name=record.name, idle="24s")
+            expect(page.locator(".jp-toast-message")).to_contain_text("will be released")
+            held.extend("1h")
+            psutil.Process(held.pull("pid")).kill()
+        expect(page.locator(".jp-toast-message", has_text="host")).to_contain_text("lost")
         sidebar.get_by_role("button", name="Release").click()
         sidebar.get_by_role("button", name="Yes, release").click()
         expect(sidebar).to_contain_text(re.compile(r"You hold no slice.*2x2 v5e: 1 of 1 free"))

@@ -39,7 +39,8 @@ def test_bundles_follow_worker_ids_and_a_timeout_leaves_nothing_pending(oldest):
 
 
 def test_the_guard_and_a_restart_work(oldest):
-    with tpunb.connect(oldest.url) as cluster, cluster.reserve("4x4 v6e") as held:
+    with tpunb.connect(oldest.url) as cluster:
+        held = cluster.reserve("4x4 v6e", name="shared")  # the next test releases it
         held.run(PRELUDE.partition("\n")[2])
         held.run(
             "key = jax.random.key(1); weak = jax.numpy.asarray(1.0); total = jax.jit(lambda a: a.sum()); total(x)"
@@ -56,7 +57,7 @@ def test_the_guard_and_a_restart_work(oldest):
 
 def test_functions_classes_and_arrays_cross_between_pythons(oldest):
     notebook = Notebook(env={**os.environ, "TPUNB_CLUSTER": oldest.url})
-    notebook.run("""%tpu_slice 4x4 v6e
+    notebook.run("""%tpu_slice 4x4 v6e --name shared
 import dataclasses, numpy as np
 offset = np.arange(3)
 @dataclasses.dataclass(frozen=True)
@@ -76,8 +77,8 @@ exec("def hidden(): pass")
         notebook.run("%tpu config.area(), f(1).tolist(), g(1), model.name()").text
         == "(9, [11, 12, 13], -1, 'base!')\n"
     )
-    notebook.run("%%tpu -o twice\ndef twice(n): return 2 * n")
-    assert notebook.run("twice(4)").text == "8\n"
+    notebook.run("%%tpu -o twice Two\ndef twice(n): return 2 * n\nclass Two: n = 2")
+    assert notebook.run("twice(4), Two.n").text == "(8, 2)\n"
     assert "different Pythons, and hidden has no source" in notebook.fail("%tpu_push hidden").error
     notebook.run("%tpu_release")
     notebook.close()

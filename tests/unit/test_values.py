@@ -1,5 +1,6 @@
 import collections
 import threading
+import uuid
 
 import ml_dtypes
 import numpy as np
@@ -25,7 +26,7 @@ PLAIN = st.recursive(
 
 def cross(value, here=None, there=None):
     packed = values.pack(
-        {"v": value}, here or Side({}, "cloudpickle"), values.PYTHON, for_notebook=False
+        {"v": value}, here or Side({}, "cloudpickle"), values.PYTHON, False, uuid.uuid4().hex
     )
     specs = values.array_specs(packed.header)
     found = [

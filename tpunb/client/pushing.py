@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,7 +40,8 @@ def push_variables(
             )
 
     def packed(own: Mapping[str, Any]) -> Packed:
-        return pack(own, side, hosts[0].python_version, for_notebook=False)
+        transfer = uuid.uuid4().hex
+        return pack(own, side, hosts[0].python_version, for_notebook=False, transfer=transfer)
 
     if scatter:
         shares = {name: _shares(name, value, len(hosts)) for name, value in variables.items()}

@@ -79,8 +79,6 @@ class SliceSeats:
                 await self._seat_actors(packages + _OPTIONAL_PACKAGES, stage, on_stage)
             except ReservationError:
                 await self._seat_actors(packages, stage, on_stage)
-        calls = [_link(seat) for seat in self._seats]
-        await self._all(calls, "Connecting to the hosts", "see Ray's logs", _ACTORS_S, on_stage)
         self.links = [seat.link for seat in self._seats]
 
     async def start_kernels(self, env: Mapping[str, str], on_stage: OnStage) -> list[Host]:
@@ -124,7 +122,7 @@ class SliceSeats:
                     self._reservation.hosts_group, seat.bundle
                 ),
             ).remote()
-        calls = [seat.actor.facts.remote() for seat in self._seats]
+        calls = [_meet(seat) for seat in self._seats]
         hint = "an image with jax[tpu] and ipykernel skips this" if packages else "see Ray's logs"
         facts: list[HostFacts] = await self._all(calls, stage, hint, _ACTORS_S, on_stage)
         for seat, fact in zip(self._seats, facts, strict=True):
@@ -190,7 +188,8 @@ class SliceSeats:
         return result
 
 
-async def _link(seat: _Seat) -> None:
+async def _meet(seat: _Seat) -> HostFacts:
+    """Links to a new actor."""
     invitation = await seat.actor.invite.remote(seat.node.address)
     try:
         link = seat.link = await Link.accept(invitation)
@@ -204,6 +203,7 @@ async def _link(seat: _Seat) -> None:
     loop = asyncio.get_running_loop()
     lifetime = seat.actor.stay.remote().future()
     lifetime.add_done_callback(lambda _: loop.call_soon_threadsafe(link.close, GONE))
+    return await seat.actor.facts.remote()
 
 
 def packages_to_install(facts: Iterable[HostFacts]) -> list[str]:

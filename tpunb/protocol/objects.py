@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import importlib
 import io
+import itertools
 import pickle
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tpunb.protocol import functions
+
+_SHARED_ID = "tpunb-"
 
 
 @dataclasses.dataclass
@@ -24,11 +28,17 @@ class Side:
 
 
 def dumps(
-    value: Any, side: Side, same_python: bool, outside: Callable[[Any], Any], used: set[str]
+    value: Any,
+    side: Side,
+    same_python: bool,
+    outside: Callable[[Any], Any],
+    used: set[str],
+    new_class_ids: Iterator[str],
 ) -> bytes:
     """`outside` gives a reference for an array. `used` gains the globals that functions read."""
+    cloudpickle = importlib.import_module(f"{side.cloudpickle}.cloudpickle")
 
-    class Pickler(importlib.import_module(side.cloudpickle).CloudPickler):  # type: ignore[misc]
+    class Pickler(cloudpickle.Pickler):  # type: ignore[name-defined]
         def persistent_id(self, item: Any) -> Any:
             return "namespace" if item is side.namespace else outside(item)
 
@@ -42,7 +52,10 @@ def dumps(
                 return functions.reduce_code_to_source(item)
             if not same_python and isinstance(item, type) and _is_own_dataclass(item):
                 return _reduce_dataclass(item)
-            return super().reducer_override(item)
+            reduced = super().reducer_override(item)
+            if isinstance(item, type) and reduced is not NotImplemented:
+                return _with_shared_id(item, reduced, cloudpickle, new_class_ids)
+            return reduced
 
     file = io.BytesIO()
     Pickler(file, protocol=5).dump(value)
@@ -60,6 +73,22 @@ def loads(data: bytes, side: Side, inside: Callable[[Any], Any]) -> Any:
             return super().find_class(module, name)
 
     return Unpickler(io.BytesIO(data)).load()
+
+
+def class_ids(transfer: str) -> Iterator[str]:
+    """The same on every host that takes part in a transfer."""
+    tag = hashlib.sha256(transfer.encode()).hexdigest()[:24]
+    return (f"{_SHARED_ID}{tag}-{number}" for number in itertools.count())
+
+
+def _with_shared_id(cls: type, reduced: Any, cloudpickle: Any, ids: Iterator[str]) -> Any:
+    """cloudpickle knows a class by a random id, which would make equal hosts differ."""
+    make, arguments, *rest = reduced
+    is_by_value = make in (cloudpickle._make_skeleton_class, cloudpickle._make_skeleton_enum)
+    if is_by_value and not arguments[-2].startswith(_SHARED_ID):
+        arguments = (*arguments[:-2], next(ids), arguments[-1])
+        cloudpickle._lookup_class_or_track(arguments[-2], cls)
+    return make, arguments, *rest
 
 
 def _is_own_dataclass(cls: type) -> bool:

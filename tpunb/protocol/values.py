@@ -30,9 +30,11 @@ class Packed:
     arrays: list[Any]  # NumPy or JAX
 
 
-def pack(variables: Mapping[str, Any], side: Side, for_python: str, for_notebook: bool) -> Packed:
+def pack(
+    variables: Mapping[str, Any], side: Side, for_python: str, for_notebook: bool, transfer: str
+) -> Packed:
     """What functions read from their globals goes along, where it can."""
-    packer = _Packer(side, for_python == PYTHON, for_notebook)
+    packer = _Packer(side, for_python == PYTHON, for_notebook, transfer)
     named = {}
     for name, value in variables.items():
         try:
@@ -87,10 +89,11 @@ def unpack(header: Any, found: Sequence[Any], side: Side, is_notebook: bool) -> 
 
 
 class _Packer:
-    def __init__(self, side: Side, same_python: bool, for_notebook: bool) -> None:
+    def __init__(self, side: Side, same_python: bool, for_notebook: bool, transfer: str) -> None:
         self._side, self._same_python, self._for_notebook = side, same_python, for_notebook
         self._jax: Any = sys.modules.get("jax")
         self._seen: dict[int, tuple[Any, Any]] = {}
+        self._class_ids = objects.class_ids(transfer)
         self.arrays: list[Any] = []
         self.used: set[str] = set()
 
@@ -146,7 +149,9 @@ class _Packer:
         return value if type(value) in plain else self._extend(value)
 
     def _pickled(self, value: Any) -> msgpack.ExtType:
-        data = objects.dumps(value, self._side, self._same_python, self._array_reference, self.used)
+        data = objects.dumps(
+            value, self._side, self._same_python, self._array_reference, self.used, self._class_ids
+        )
         return msgpack.ExtType(_PICKLE, data)
 
     def _array_reference(self, value: Any) -> tuple[int, str] | None:

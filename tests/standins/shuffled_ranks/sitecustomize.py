@@ -5,6 +5,8 @@ import sys
 if "tpunb.host.kernel" in " ".join(sys.orig_argv):
     import jax
 
+    from tpunb.host.kernel import jax_start
+
     initialize = jax.distributed.initialize
 
     def initialize_rotated(*, process_id, num_processes, partition_index, **options):
@@ -12,3 +14,4 @@ if "tpunb.host.kernel" in " ".join(sys.orig_argv):
         initialize(process_id=rotated, num_processes=num_processes, **options)
 
     jax.distributed.initialize = initialize_rotated
+    jax_start._wait_for_listener = lambda _: None  # the rotation moves the coordinator too

@@ -93,7 +93,11 @@ class Variables:
         if name not in self._side.namespace:
             return None
         packed = values.pack(
-            {name: self._side.namespace[name]}, self._side, python, for_notebook=True
+            {name: self._side.namespace[name]},
+            self._side,
+            python,
+            for_notebook=True,
+            transfer=parcel,
         )
         self._check_readable(name, packed.arrays, in_step_until)
         pieces, listing = list[Any]([packed.header]), []

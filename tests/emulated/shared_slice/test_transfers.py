@@ -75,6 +75,19 @@ scaler, frame = Scaler(np.float32(2)), pandas.DataFrame({"a": [1, 2]})""")
     )
 
 
+def test_a_class_from_a_slice_cell_is_one_class_on_all_hosts(notebook):
+    notebook.run("""%%tpu -o config
+import dataclasses, enum
+class Mode(enum.Enum): TRAIN = 1
+@dataclasses.dataclass
+class Config:
+    mode: Mode
+config = Config(Mode.TRAIN)""")
+    assert notebook.run("config").text == "Config(mode=<Mode.TRAIN: 1>)\n"
+    code = "%tpu -i config type(config) is Config, config.mode is Mode.TRAIN"
+    assert notebook.run(code).text == "(True, True)\n"
+
+
 def test_a_stopped_or_oversized_push_changes_nothing(notebook):
     notebook.run("%tpu big = 'old'")
     error = notebook.fail("big = np.broadcast_to(np.uint8(0), (1 << 42,))\n%tpu_push big").error

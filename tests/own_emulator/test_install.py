@@ -12,7 +12,6 @@ import pytest
 import requests
 
 from tests.helpers import REPO, eventually, free_port
-from tpunb.clusters.emulator import lifecycle
 
 MAIN_JOB = """
 import sys, tpunb
@@ -66,9 +65,8 @@ def test_an_installed_copy_runs_the_main_job_and_offers_the_tutorials(
     shutil.rmtree(clone)
     work.mkdir()
 
-    lifecycle.stop()  # so that this copy starts its own
-    assert run(prefix / "bin/python", "-c", MAIN_JOB, cwd=work) == "8\n"
-    lifecycle.stop()  # or later tests would run on this copy's
+    if source == "wheel":  # pip makes the same wheel from git
+        assert run(prefix / "bin/python", "-c", MAIN_JOB, cwd=work) == "8\n"
 
     port = free_port()
     options = ["--no-browser", f"--port={port}", "--IdentityProvider.token=t"]

@@ -6,7 +6,6 @@ import pytest
 
 import tpunb
 from tests.helpers import Notebook, eventually, is_gone, tpunb_command
-from tpunb.clusters.emulator import lifecycle
 from tpunb.clusters.emulator.record import read_record
 
 
@@ -25,7 +24,6 @@ def supervisors():
 
 
 def test_a_shape_too_big_for_memory_is_refused_before_anything_starts():
-    lifecycle.stop()
     with pytest.raises(tpunb.ReservationError, match=r"2,304 hosts(?s:.*)would fit: .* v7x"):
         tpunb.connect("local").reserve("16x24x24 v7x")
     assert read_record() is None
