@@ -32,14 +32,14 @@ def compare(hosts):
         for what, our_code, their_code, rounds in [
             ("No-op cell", "%%tpu\npass", "%%px\npass", 100),
             ("One printed line", "%%tpu\nprint('step 1')", "%%px\nprint('step 1')", 100),
-            ("20,000 identical lines", f"%%tpu\n{lines}", f"%%px\n{lines}", 3),
+            ("20,000 identical lines", f"%%tpu\n{lines}", f"%%px\n{lines}", 5),
             (
                 "Push 256 MiB",
                 "%tpu_push data",
                 "client[:].push({'data': data}, block=True);",
                 3 if hosts < 16 else 1,
             ),
-            ("Pull 256 MiB", "%tpu_pull data", "data = client[0].pull('data', block=True)", 3),
+            ("Pull 256 MiB", "%tpu_pull data", "data = client[0].pull('data', block=True)", 9),
         ]:
             medians = alternate(
                 rounds,

@@ -19,8 +19,9 @@ def emulator_processes():
 
 
 def supervisors():
-    commands = {p: p.as_dict(["cmdline"])["cmdline"] or [] for p in emulator_processes()}
-    return [p for p, words in commands.items() if "tpunb.clusters.emulator" in words]
+    members = emulator_processes()
+    running = [p for p in psutil.process_iter(["cmdline"]) if p in members]
+    return [p for p in running if "tpunb.clusters.emulator" in (p.info["cmdline"] or [])]
 
 
 def test_a_shape_too_big_for_memory_is_refused_before_anything_starts():

@@ -5,9 +5,11 @@ from __future__ import annotations
 import secrets
 import time
 
+from tpunb.client.cells import RunningCell
 from tpunb.client.growing import undo_growth
 from tpunb.client.options import Duration, check_slice_count
 from tpunb.client.remote import Remote
+from tpunb.client.results import CellResult
 from tpunb.client.stages import print_long_waits
 from tpunb.clusters.slice_jobs import want_metadata
 from tpunb.clusters.target import OnStage
@@ -24,6 +26,7 @@ class Driver(Remote):
 
     flag = " --driver"
     size = "Ray driver"
+    _serve_port = 8000  # until a cell deploys something
 
     def __repr__(self) -> str:
         return f"<Driver {self.name} on {self.cluster_name}>"
@@ -62,12 +65,18 @@ class Driver(Remote):
             on_stage("Waiting for new hosts", progress)
             time.sleep(2)
 
-    def url(self, route: str = "/model", port: int = 8000) -> str:
+    def url(self, route: str = "/model", port: int | None = None) -> str:
         """Where this process reaches a Serve endpoint, through the tunnel if there is one."""
         api = self._target.api()
         address, _ = (api and wire.find_listening(api.logs(self.job_id))) or ("127.0.0.1", 0)
-        host, reachable = self._target.driver_routes(address, port)[0]
+        host, reachable = self._target.driver_routes(address, port or self._serve_port)[0]
         return f"http://{join_address(host, reachable)}/{route.lstrip('/')}"
+
+    def _await(self, cell: RunningCell) -> CellResult:
+        result = super()._await(cell)
+        for port, _ in wire.find_serving(result.hosts[0].stdout):
+            self._serve_port = port
+        return result
 
     def _count_free(self, shape: Shape) -> int:
         api = self._target.api()

@@ -74,6 +74,8 @@ class Nodes:
                     object_store_memory=_OBJECT_STORE_BYTES,
                     raylet_socket_name=f"{sockets}-raylet",
                     plasma_store_socket_name=f"{sockets}-store",
+                    # Each node unpacks a job's folder afresh, deleting any copy that is there.
+                    runtime_env_dir_name=f"resources-{sockets.name}",
                 )
             except Exception:
                 if not attempts_left:
