@@ -35,8 +35,8 @@ def push_variables(
         if isinstance(value, PerHost) and not scatter:
             raise TpunbError(
                 f"{name} has a value for each host.",
-                f"Give each its own with %tpu_push {name} --scatter, or push {name}[N] or "
-                f"dict({name}).",
+                f"Give each its own with: %tpu_push {name} --scatter",
+                f"To send them all to every host, first run: {name} = dict({name})",
             )
 
     def packed(own: Mapping[str, Any]) -> Packed:
