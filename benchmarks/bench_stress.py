@@ -1,4 +1,4 @@
-"""Seeded Stops and faults on two hosts. Arguments: how many Stops, and how many faults."""
+"""Seeded Stops and faults on two hosts. Arguments: how many Stops, faults and ipyparallel Stops."""
 
 import collections
 import contextlib
@@ -117,13 +117,20 @@ def their_stops(count):
     print(f"ipyparallel: {clean} of {count} Stops clean", flush=True)
 
 
-if __name__ == "__main__":
-    stops, faults, theirs = [*map(int, sys.argv[1:]), 100, 100, 100][:3]
-    with private_state(), contextlib.closing(Notebook()) as notebook:
+def ours(stops, faults):
+    with contextlib.closing(Notebook()) as notebook:
         notebook.run("%tpu_slice 2x2x2 v4")
         notebook.run(f"%%tpu\n{SETUP}")
         passed = our_stops(notebook, stops) & our_faults(notebook, faults)
         notebook.run("%tpu_release")
+    return passed
+
+
+if __name__ == "__main__":
+    given = list(map(int, sys.argv[1:]))
+    stops, faults, theirs = given + [100, 100, 20][len(given) :]
+    with private_state():
+        passed = not stops or ours(stops, faults)
         if theirs:
             their_stops(theirs)
     sys.exit(not passed)

@@ -28,9 +28,9 @@ def showing_progress(shell: InteractiveShell, remote: Remote, what: str) -> Iter
 
     def on_progress(done: int, total: int) -> None:
         nonlocal draw_at
-        if (now := time.monotonic()) > draw_at or (
-            done == total and (total > _LARGE_BYTES or line.text)
-        ):
+        now = time.monotonic()
+        is_due = now > draw_at if done < total else total > _LARGE_BYTES or line.text
+        if is_due:
             draw_at, filled = now + _REDRAW_S, _WIDTH * done // total
             rate = format_bytes(done / (now - started))
             bar = "█" * filled + "·" * (_WIDTH - filled)

@@ -163,4 +163,5 @@ def sync(shell: InteractiveShell, remote: Remote, paths: Iterable[str]) -> None:
     for path in paths:
         with showing_progress(shell, remote, f"Syncing {path}"):
             count = remote.sync(path)
-        print(f"Synced {plural(count, 'file')} from {path}. Changes follow before each cell.")
+        where = "this folder" if path == "." else path
+        print(f"Synced {plural(count, 'file')} from {where}. Changes follow before each cell.")
