@@ -74,12 +74,23 @@ class Nodes:
                     object_store_memory=_OBJECT_STORE_BYTES,
                     raylet_socket_name=f"{sockets}-raylet",
                     plasma_store_socket_name=f"{sockets}-store",
-                    # Each node unpacks a job's folder afresh, deleting any copy that is there.
-                    runtime_env_dir_name=f"resources-{sockets.name}",
+                    runtime_env_dir_name=self._own_resources(sockets.name),
                 )
             except Exception:
                 if not attempts_left:
                     raise
+
+    def _own_resources(self, host: str) -> str:
+        """A node unpacks a job's working folder afresh, deleting any copy that is there.
+
+        Modules are unpacked once, so the nodes share those and their bytecode.
+        """
+        modules = Path(self.head.get_runtime_env_dir_path(), "py_modules_files")
+        modules.mkdir(exist_ok=True)
+        own = modules.parent.with_name(f"resources-{host}")
+        own.mkdir()
+        (own / modules.name).symlink_to(modules)
+        return own.name
 
     def remove(self, node: Any) -> None:
         self._cluster.remove_node(node, allow_graceful=True)
