@@ -30,14 +30,17 @@ def parse_hosts(value: str | int | Iterable[int], host_count: int) -> list[int]:
         spans = _spans(value, host_count)
     else:
         spans = [(host, host) for host in ([value] if isinstance(value, int) else value)]
-    valid = f"This slice has {f'hosts 0-{host_count - 1}' if host_count > 1 else 'host 0'}."
+
+    def refusal(cause: str) -> TpunbError:
+        return TpunbError(cause, f"This slice has {name_hosts(range(host_count))}.")
+
     if not spans:
-        raise TpunbError("No host was named.", valid)
+        raise refusal("No host was named.")
     for first, last in spans:
         if first > last:
             raise TpunbError(f"The hosts {first}-{last} run backwards.", f"Write {last}-{first}.")
         if first < 0 or last >= host_count:
-            raise TpunbError(f"There is no host {first if first < 0 else last}.", valid)
+            raise refusal(f"There is no host {first if first < 0 else last}.")
     return sorted({host for first, last in spans for host in range(first, last + 1)})
 
 
