@@ -12,12 +12,13 @@ from playwright.sync_api import expect
 import tpunb
 from tests.browser import TOKEN, NotebookPage, chromium, jupyter_server
 from tests.helpers import eventually, free_port
-from tpunb.client import registry
+from tpunb.client import job, registry
 
 BUILT = Path(sys.prefix, "share/jupyter/labextensions/tpunb")
 pytestmark = pytest.mark.skipif(
     not BUILT.exists(), reason="the extension is not built; that needs Node"
 )
+SIGNED_IN = {"Authorization": f"token {TOKEN}"}
 
 
 @pytest.fixture(scope="module")
@@ -38,15 +39,28 @@ def test_every_route_wants_a_token_and_a_dead_cluster_is_shown_as_such(lab):
         for method, paths in routes.items()
         for path in paths
     } == {403}
-    dead = {
-        "json": {"cluster": f"127.0.0.1:{free_port()}"},
-        "headers": {"Authorization": f"token {TOKEN}"},
-    }
+    dead = {"json": {"cluster": f"127.0.0.1:{free_port()}"}, "headers": SIGNED_IN}
     assert eventually(lambda: "Cannot reach Ray" in requests.post(f"{url}clusters", **dead).text)
 
 
 def test_it_adds_little_to_labs_start():
     assert sum(path.stat().st_size for path in BUILT.glob("static/*.js")) < 150_000
+
+
+def test_a_look_between_a_records_saving_and_its_jobs_start_loses_nothing(lab, monkeypatch):
+    def states():
+        return [
+            card["state"]
+            for card in requests.get(f"{lab[0]}tpunb/slices", headers=SIGNED_IN).json()
+        ]
+
+    def look_and_submit(*described, submit=job.submit):
+        assert states() == ["connecting"]
+        submit(*described)
+
+    monkeypatch.setattr(job, "submit", look_and_submit)
+    with tpunb.connect("local") as cluster, cluster.driver(name="early"):
+        eventually(lambda: states() == ["ready"])
 
 
 def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):

@@ -157,7 +157,7 @@ class Cluster:
 
     def attach(self, name: str) -> Remote | None:
         """What this user holds as `name`, to look at. Unlike `reserve`, this is not activity."""
-        record = registry.find(self.name, slice_name(name))
+        record = self._submitted_record(slice_name(name))
         if record is None or job.why_gone(self._target, record):
             return None
         return self._attach(record, lambda: None)
@@ -165,7 +165,8 @@ class Cluster:
     def release(self, name: str, *, force: bool = False) -> None:
         """Gives back the slice held as `name`. Another owner's needs `force`."""
         name = slice_name(name)
-        record, found = self._live_record(name), self._job_named(name)
+        record = self._submitted_record(name) and self._live_record(name)
+        found = self._job_named(name)
         if found is None:
             mine = [held.name for held in self._jobs() if held.owner == settings.owner()]
             raise ReservationError(
@@ -237,6 +238,13 @@ class Cluster:
             with contextlib.suppress(TpunbError):
                 return self._attach(record, lambda: None).status()
         return None
+
+    def _submitted_record(self, name: str) -> SliceRecord | None:
+        """A record is saved before its job exists, and until then looks like one that has ended."""
+        if record := registry.find(self.name, name):
+            with registry.name_lock(self.name, name):
+                pass
+        return record
 
     def _live_record(self, name: str, on_stage: OnStage | None = None) -> SliceRecord | None:
         record = registry.find(self.name, name)

@@ -146,7 +146,7 @@ class Watcher:
     async def refresh(self) -> None:
         records = {record.job_id: record for record in await in_thread(registry.all_records)}
         for job_id, watched in list(self.slices.items()):
-            if records.get(job_id) != watched.record:
+            if job_id not in records or records[job_id].secret != watched.record.secret:
                 in_thread(self.slices.pop(job_id).close)
         for job_id in records.keys() - self.slices.keys():
             self.slices[job_id] = _Watched(records[job_id], self._root)
