@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import time
 
+from tpunb.client import registry
 from tpunb.client.cells import RunningCell
 from tpunb.client.growing import undo_growth
 from tpunb.client.options import Duration, check_slice_count
@@ -26,7 +27,6 @@ class Driver(Remote):
 
     flag = " --driver"
     size = "Ray driver"
-    _serve_port = 8000  # until a cell deploys something
 
     def __repr__(self) -> str:
         return f"<Driver {self.name} on {self.cluster_name}>"
@@ -69,13 +69,14 @@ class Driver(Remote):
         """Where this process reaches a Serve endpoint, through the tunnel if there is one."""
         api = self._target.api()
         address, _ = (api and wire.find_listening(api.logs(self.job_id))) or ("127.0.0.1", 0)
-        host, reachable = self._target.driver_routes(address, port or self._serve_port)[0]
+        host, reachable = self._target.driver_routes(address, port or self._record.serve_port)[0]
         return f"http://{join_address(host, reachable)}/{route.lstrip('/')}"
 
     def _await(self, cell: RunningCell) -> CellResult:
         result = super()._await(cell)
         for port, _ in wire.find_serving(result.hosts[0].stdout):
-            self._serve_port = port
+            self._record.serve_port = port
+            registry.update(self._record)
         return result
 
     def _count_free(self, shape: Shape) -> int:

@@ -24,6 +24,7 @@ class SliceRecord(BaseModel):
     slices: int
     notebook: str | None = None
     synced: dict[Path, Path] = {}  # each synced path, with the folder that it was synced from
+    serve_port: int = 8000  # of a driver's latest deployment
 
 
 def find(target: str, name: str) -> SliceRecord | None:
