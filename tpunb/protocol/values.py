@@ -21,6 +21,7 @@ from tpunb.protocol.objects import Side
 PYTHON = "{}.{}".format(*sys.version_info)
 _TUPLE, _SET, _COMPLEX, _BIG_INT, _NAMED_TUPLE, _ARRAY, _SCALAR, _PICKLE = range(8)
 _JAX_PACKAGES = ("jax", "flax", "optax", "equinox", "orbax", "chex")
+_NNX_BOOKKEEPING = ("_pytree__state", "_object__state")
 _TEXT = {"unicode_errors": "surrogatepass"}
 
 
@@ -183,7 +184,8 @@ class _Packer:
             next(getattr(k, n) for n in ("key", "name", "idx") if hasattr(k, n))
             for (k,), _ in pairs
         ]
-        return {key: child for key, (_, child) in zip(keys, pairs, strict=True)}
+        children = {key: child for key, (_, child) in zip(keys, pairs, strict=True)}
+        return {key: child for key, child in children.items() if key not in _NNX_BOOKKEEPING}
 
 
 class _Unpacker:

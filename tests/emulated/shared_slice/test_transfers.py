@@ -18,15 +18,18 @@ pytestmark = pytest.mark.usefixtures("folder")
 def test_sharded_state_arrives_whole_without_jax_or_a_collective(notebook):
     notebook.run("""%%tpu
 import optax
+from flax import nnx
 from flax.training.train_state import TrainState
 grid = Mesh(np.array(jax.devices()).reshape(4, 4), ("a", "b"))
 place = lambda spec, value: jax.jit(lambda v: v, out_shardings=NamedSharding(grid, spec))(value)
 params = {"w": place(P(None, "a"), x).astype("bfloat16"), "b": place(P("b", "a"), x)}
 state = TrainState.create(apply_fn=print, params=params, tx=optax.adam(0.1))
+layer = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
 keys = place(P("a"), jax.random.split(jax.random.key(0), 4))
 expected = np.asarray(jax.random.key_data(jax.random.split(jax.random.key(0), 4)))
 """)
-    notebook.run("""%tpu_pull state, keys expected
+    notebook.run("""%tpu_pull state, keys expected layer
+assert {name: array.shape for name, array in layer.items()} == {"bias": (3,), "kernel": (2, 3)}
 whole = np.arange(256.0).reshape(32, 8)
 assert state["params"]["w"].dtype.name == "bfloat16" and (state["params"]["w"] == whole).all()
 assert (state["params"]["b"] == whole).all() and (keys == expected).all()

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ast
 import importlib
-import importlib.util
 import linecache
 import sys
 import types
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
+
+from tpunb.host.kernel.closures import update_closures
+from tpunb.host.kernel.definitions import Definitions
+from tpunb.host.kernel.import_graph import concerned_by, run_in_import_order
 
 _SHARED_BY_CHANCE = (type(None), bool, int, float, str, bytes, tuple)
 
@@ -18,20 +22,18 @@ class Reloader:
     def __init__(self, namespace: dict[str, Any], work: Path) -> None:
         self._namespace, self._work = namespace, str(work)
         self._changed: set[str] = set()
-        self._earlier_objects: dict[Any, Any] = {}
-        self._wrapped: dict[tuple[str, str], list[Any]] = {}
-        self._imported: dict[str, tuple[str, str]] = {}  # by `from … import` in a cell
+        self._deleted: dict[str, types.ModuleType] = {}  # they may come back, as with git stash
+        self._definitions = Definitions()
+        self._imported: set[tuple[str, str, str]] = set()  # from MODULE import NAME as VARIABLE
 
     def note_change(self, path: Path) -> None:
         self._changed.add(str(path))
 
     def visit(self, tree: ast.Module) -> ast.Module:
         """IPython calls this with each cell."""
-        for node in tree.body:
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module:
-                self._imported.update(
-                    {a.asname or a.name: (node.module, a.name) for a in node.names}
-                )
+                self._imported |= {(node.module, a.name, a.asname or a.name) for a in node.names}
         return tree
 
     def own_modules(self) -> dict[str, types.ModuleType]:
@@ -46,72 +48,65 @@ class Reloader:
         if not (changed := set(self._changed)):
             return
         importlib.invalidate_caches()
-        modules = self.own_modules()
-        is_stale: dict[str, bool] = {}
-
-        def visit(name: str) -> bool:
-            """Reloads what it imports first, and then itself if any of those, or it, changed."""
-            if name not in is_stale:
-                is_stale[name], module, file = False, modules[name], str(modules[name].__file__)
-                linecache.checkcache(file)
-                if not Path(file).exists():
-                    is_stale[name] = True
-                    del sys.modules[name]
-                elif sum(map(visit, _imports_of(module) & modules.keys())) or file in changed:
-                    is_stale[name] = True
-                    self._reload(module)
-            return is_stale[name]
-
-        try:
-            if sum(map(visit, modules)) and "jax" in sys.modules:
+        linecache.checkcache()
+        modules = self._deleted | self.own_modules()
+        if stale := concerned_by(changed, modules):
+            present = [name for name in stale if self._follow_file(name, modules[name])]
+            run_in_import_order(present, lambda name: self._reload(modules[name], modules))
+            if "jax" in sys.modules:
                 sys.modules["jax"].clear_caches()
-        except BaseException:
-            self._changed |= {str(modules[name].__file__) for name in is_stale if is_stale[name]}
-            raise
+            for name in update_closures([modules[name] for name in present]):
+                maker, _, function = name.rpartition(".<locals>.")
+                print(
+                    f"[tpunb] A {function} that {maker} made earlier cannot take the edit, and "
+                    "keeps its old code. Make it again.",
+                    file=sys.stderr,
+                )
         self._changed -= changed
 
-    def _reload(self, module: types.ModuleType) -> None:
-        from IPython.extensions.autoreload import superreload, update_generic
+    def _follow_file(self, name: str, module: types.ModuleType) -> bool:
+        """Lets a module be imported only while its file exists, and says whether it does."""
+        parent, _, member = name.rpartition(".")
+        siblings = getattr(sys.modules.get(parent), "__dict__", {})
+        if exists := Path(str(module.__file__)).exists():
+            if self._deleted.pop(name, None):
+                sys.modules[name] = siblings[member] = module
+        else:
+            self._deleted[name] = module
+            sys.modules.pop(name, None)
+            siblings.pop(member, None)
+        return exists
 
+    def _reload(self, module: types.ModuleType, own: Container[str]) -> None:
         before = dict(vars(module))
-        superreload(module, importlib.reload, self._earlier_objects)  # edits old objects in place
+        _run_again(module)
+        self._definitions.update(module, before, own)
         for name, old in before.items():
-            new = vars(module).get(name, old)
-            # That leaves out a function inside a wrapper such as jax.jit.
-            if (
-                callable(old)
-                and isinstance(inner := _unwrap(old), types.FunctionType)
-                and inner is not old
-            ):
-                generations = self._wrapped.setdefault((module.__name__, name), [])
-                generations += [inner] * (inner.__module__ == module.__name__)
-                for generation in generations:
-                    update_generic(generation, _unwrap(new))
             for variable, value in list(self._namespace.items()):
-                was_imported = self._imported.get(variable) == (module.__name__, name)
-                if value is old and (
-                    was_imported
-                    or (
-                        variable == name
-                        and not isinstance(old, _SHARED_BY_CHANCE)
-                        and not name.startswith("__")
-                    )
-                ):
-                    self._namespace[variable] = new
+                if value is old and self._came_from(module.__name__, name, variable):
+                    self._namespace[variable] = vars(module).get(name, old)
+
+    def _came_from(self, module: str, name: str, variable: str) -> bool:
+        if (module, name, variable) in self._imported:
+            return True
+        if variable != name or name.startswith("__"):
+            return False
+        is_its_own = not isinstance(self._namespace[variable], _SHARED_BY_CHANCE)
+        return is_its_own or (module, "*", "*") in self._imported
 
 
-def _unwrap(value: Any) -> Any:
-    return _unwrap(value.__wrapped__) if "__wrapped__" in getattr(value, "__dict__", {}) else value
-
-
-def _imports_of(module: types.ModuleType) -> set[str]:
-    file, names = str(module.__file__), set()
-    for node in ast.walk(ast.parse(Path(file).read_bytes(), file)) if file.endswith(".py") else ():
-        if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            base = importlib.util.resolve_name(
-                "." * node.level + (node.module or ""), module.__package__
-            )
-            names |= {base, *(f"{base}.{alias.name}" for alias in node.names)}
-    return names
+def _run_again(module: types.ModuleType) -> None:
+    """From an empty namespace, so that a name which the edit removed is gone."""
+    scope, before = vars(module), dict(vars(module))
+    if parent := module.__name__.rpartition(".")[0]:
+        importlib.import_module(parent)  # its __init__.py may have been deleted
+    try:
+        for name, value in before.items():
+            # Python binds a submodule to its package only when it first loads it.
+            is_submodule = value is sys.modules.get(f"{module.__name__}.{name}", ...)
+            if not is_submodule and name not in ("__name__", "__spec__", "__file__"):
+                del scope[name]
+        importlib.reload(module)
+    except BaseException:
+        scope.update(before)
+        raise
