@@ -105,9 +105,17 @@ def test_swapped_collectives_are_caught_and_their_results_are_not_restored(noteb
     assert notebook.run("%tpu float(early), float(total(x))").text == "(32640.0, 32640.0)\n"
 
 
-def test_an_error_on_one_host_ends_the_cell_while_the_others_wait(notebook):
+def test_an_error_on_one_host_ends_the_cell_and_edits_reach_what_is_restored(notebook, tmp_path):
+    source = (
+        "import jax\nRATE = {0}\n@jax.jit\ndef jitted(): return {0}\n"
+        "def make():\n    def step(): return RATE + {0}\n    return jax.jit(step)"
+    )
+    (tmp_path / "edited.py").write_text(source.format(1))
+    notebook.run(f"%tpu_sync {tmp_path}\n%tpu from edited import *; made = make()")
     code = "for i in range(10**9):\n    assert (me, i) != (1, 5), 'boom'\n    state, loss = train(state, x)"
     error = notebook.fail(f"%%tpu\n{code}").error
     assert error.startswith("OutOfStepError") and "AssertionError: boom" in error
     assert "loss, state: it was" in notebook.run("%tpu_restart").text
     assert notebook.run("%tpu float(total(x))").text == "32640.0\n"
+    (tmp_path / "edited.py").write_text(source.format(2))
+    assert notebook.run("%tpu RATE, int(jitted()), int(made())").text == "(2, 2, 4)\n"

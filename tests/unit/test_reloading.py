@@ -122,7 +122,19 @@ def test_a_function_from_a_factory_takes_the_edit_or_is_named(project, capsys):
     project.write("model.py", source.format("x * rate + bias"))
     assert project.value("step(5)") == 11
     [warning] = capsys.readouterr().err.splitlines()
-    assert "step" in warning and "model.Trainer.make" in warning
+    assert "model.Trainer.make.step" in warning
+
+
+def test_a_lambda_that_is_still_held_is_named_once(project, capsys):
+    project.write("model.py", "RULES = [lambda: 1]")
+    project.run("import model")
+    project.write("model.py", "RULES = [lambda: 2]")
+    project.run("rule = model.RULES[0]")
+    assert capsys.readouterr().err == ""
+    for n in (3, 4):
+        project.write("model.py", f"RULES = [lambda: {n}]")
+        project.run("")
+    assert capsys.readouterr().err.count("model.<lambda> from before the edit") == 1
 
 
 @pytest.mark.parametrize("seed", range(20))

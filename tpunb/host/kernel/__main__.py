@@ -63,7 +63,7 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
 
             report, own_services = start_ray(reloader), list[object]()
         else:
-            report, own_services = _start_jax(plan, shell, guard, services)
+            report, own_services = _start_jax(plan, shell, guard, services, reloader)
     except Exception as error:
         side.fail(call_id, ReservationError(f"{type(error).__name__}: {error}"))
         return
@@ -89,7 +89,7 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
 
 
 def _start_jax(
-    plan: KernelPlan, shell: HostShell, guard: Guard, services: Services
+    plan: KernelPlan, shell: HostShell, guard: Guard, services: Services, reloader: Reloader
 ) -> tuple[DeviceReport, list[object]]:
     from tpunb.host.kernel import arrays, device_memory, jax_start, launch_hooks, rescue
 
@@ -97,7 +97,7 @@ def _start_jax(
     arrays.describe_sharded_arrays(shell, services.chip_of)
     shell.interrupts.fragile_file = launch_hooks.__file__
     report = dataclasses.replace(report, sees_launches=launch_hooks.install(guard.on_launch))
-    return report, [device_memory.DeviceMemory(), rescue.Rescue(shell, guard.ledger)]
+    return report, [device_memory.DeviceMemory(), rescue.Rescue(shell, guard.ledger, reloader)]
 
 
 if __name__ == "__main__":

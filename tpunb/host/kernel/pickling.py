@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import pickle
+import pkgutil
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +15,7 @@ import jax
 from ray import cloudpickle  # on every host, whatever its image
 
 from tpunb.host.kernel import array_store, registrations
+from tpunb.host.kernel.libraries import library_of
 from tpunb.protocol.functions import reduce_function
 
 
@@ -22,6 +26,8 @@ def dumps(value: Any, namespace: dict[str, Any], store: Callable[[Any], Any]) ->
         def persistent_id(self, item: Any) -> Any:
             if item is namespace:
                 return "namespace", None
+            if type(item) is dict and _is_users_module(item):
+                return "scope", item["__name__"]
             if isinstance(item, jax.Device):
                 return "device", (item.platform, item.id)
             return ("array", store(item)) if array_store.is_storable(item) else None
@@ -29,6 +35,8 @@ def dumps(value: Any, namespace: dict[str, Any], store: Callable[[Any], Any]) ->
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, types.FunctionType) and item.__globals__ is namespace:
                 return reduce_function(item)
+            if reference := _wrapper_in_users_module(item):
+                return pkgutil.resolve_name, (reference,)
             if isinstance(item, io.IOBase) and not isinstance(item, io.StringIO | io.BytesIO):
                 raise TypeError("it is a file")  # cloudpickle would quietly copy its text
             if isinstance(item, jax.Array) and jax.dtypes.issubdtype(
@@ -36,6 +44,9 @@ def dumps(value: Any, namespace: dict[str, Any], store: Callable[[Any], Any]) ->
             ):
                 return _make_key, (jax.random.key_data(item), str(jax.random.key_impl(item)))
             reduced = super().reducer_override(item)
+            is_copied = isinstance(item, types.FunctionType) and reduced is not NotImplemented
+            if is_copied and _is_users_module(item.__globals__):
+                return reduce_function(item)  # with a copy of its globals, no edit would reach it
             if isinstance(item, type) and item.__module__ == "__main__" and len(reduced) == 6:
                 make, arguments, state, _, _, set_state = reduced
                 whole = (set_state, state, registrations.of(item))
@@ -53,10 +64,29 @@ def loads(data: bytes, namespace: dict[str, Any], fetch: Callable[[Any], Any]) -
             kind, key = reference
             if kind == "device":
                 return next(device for device in jax.devices(key[0]) if device.id == key[1])
+            if kind == "scope":
+                return vars(importlib.import_module(key))
             return fetch(key) if kind == "array" else namespace
 
     with registrations.unpickling():
         return Unpickler(io.BytesIO(data)).load()
+
+
+def _is_users_module(scope: dict[Any, Any]) -> bool:
+    name, file = scope.get("__name__"), scope.get("__file__")
+    if not (isinstance(name, str) and isinstance(file, str)):
+        return False
+    return getattr(sys.modules.get(name), "__dict__", None) is scope and not library_of(file)
+
+
+def _wrapper_in_users_module(item: Any) -> str | None:
+    """Such as a jitted function. It must come back as its module's own, for edits to find it."""
+    fields = getattr(item, "__dict__", {}) if callable(item) else {}
+    if "__wrapped__" not in fields:
+        return None
+    module, name = str(fields.get("__module__")), str(fields.get("__qualname__"))
+    scope = getattr(sys.modules.get(module), "__dict__", {})
+    return f"{module}:{name}" if scope.get(name) is item and _is_users_module(scope) else None
 
 
 def _fill_class(cls: type, whole: tuple[Any, Any, Any]) -> None:

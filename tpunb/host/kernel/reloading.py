@@ -11,9 +11,9 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from tpunb.host.kernel.closures import update_closures
 from tpunb.host.kernel.definitions import Definitions
 from tpunb.host.kernel.import_graph import concerned_by, run_in_import_order
+from tpunb.host.kernel.leftovers import Leftovers
 
 _SHARED_BY_CHANCE = (type(None), bool, int, float, str, bytes, tuple)
 
@@ -24,7 +24,8 @@ class Reloader:
         self._changed: set[str] = set()
         self._deleted: dict[str, types.ModuleType] = {}  # they may come back, as with git stash
         self._definitions = Definitions()
-        self._imported: set[tuple[str, str, str]] = set()  # from MODULE import NAME as VARIABLE
+        self._leftovers = Leftovers()
+        self.imported: set[tuple[str, str, str]] = set()  # from MODULE import NAME as VARIABLE
 
     def note_change(self, path: Path) -> None:
         self._changed.add(str(path))
@@ -33,7 +34,7 @@ class Reloader:
         """IPython calls this with each cell."""
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module:
-                self._imported |= {(node.module, a.name, a.asname or a.name) for a in node.names}
+                self.imported |= {(node.module, a.name, a.asname or a.name) for a in node.names}
         return tree
 
     def own_modules(self) -> dict[str, types.ModuleType]:
@@ -52,16 +53,10 @@ class Reloader:
         modules = self._deleted | self.own_modules()
         if stale := concerned_by(changed, modules):
             present = [name for name in stale if self._follow_file(name, modules[name])]
-            run_in_import_order(present, lambda name: self._reload(modules[name], modules))
-            if "jax" in sys.modules:
-                sys.modules["jax"].clear_caches()
-            for name in update_closures([modules[name] for name in present]):
-                maker, _, function = name.rpartition(".<locals>.")
-                print(
-                    f"[tpunb] A {function} that {maker} made earlier cannot take the edit, and "
-                    "keeps its old code. Make it again.",
-                    file=sys.stderr,
-                )
+            with self._leftovers.updated_after(modules[name] for name in present):
+                run_in_import_order(present, lambda name: self._reload(modules[name], modules))
+                if "jax" in sys.modules:
+                    sys.modules["jax"].clear_caches()
         self._changed -= changed
 
     def _follow_file(self, name: str, module: types.ModuleType) -> bool:
@@ -87,12 +82,12 @@ class Reloader:
                     self._namespace[variable] = vars(module).get(name, old)
 
     def _came_from(self, module: str, name: str, variable: str) -> bool:
-        if (module, name, variable) in self._imported:
+        if (module, name, variable) in self.imported:
             return True
         if variable != name or name.startswith("__"):
             return False
         is_its_own = not isinstance(self._namespace[variable], _SHARED_BY_CHANCE)
-        return is_its_own or (module, "*", "*") in self._imported
+        return is_its_own or (module, "*", "*") in self.imported
 
 
 def _run_again(module: types.ModuleType) -> None:

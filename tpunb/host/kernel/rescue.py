@@ -18,6 +18,7 @@ import numpy as np
 from tpunb.errors import TpunbError
 from tpunb.host.kernel import array_store, registrations
 from tpunb.host.kernel.ledger import Ledger
+from tpunb.host.kernel.reloading import Reloader
 from tpunb.host.kernel.shell import HostShell
 from tpunb.host.kernel.surroundings import Surroundings
 from tpunb.host.workspace import Workspace
@@ -32,8 +33,8 @@ class _NotKept(Exception):
 
 
 class Rescue:
-    def __init__(self, shell: HostShell, ledger: Ledger) -> None:
-        self._shell, self._ledger = shell, ledger
+    def __init__(self, shell: HostShell, ledger: Ledger, reloader: Reloader) -> None:
+        self._shell, self._ledger, self._reloader = shell, ledger, reloader
         self._folder = Workspace.of_this_kernel().snapshot
         self._surroundings = Surroundings(shell)
         self._surveyed: dict[str, Any] = {}
@@ -96,6 +97,7 @@ class Rescue:
         if saved["process_index"] != jax.process_index():
             return dict.fromkeys(saved["alone"], "the hosts came back in another order")
         self._surroundings.restore(saved["surroundings"])
+        self._reloader.imported |= saved["imported"]
         namespace, failures = self._shell.user_ns, {}
         with (self._folder / "arrays").open("rb") as file:
             table = pickling.loads(saved["table"], namespace, int)
@@ -140,6 +142,7 @@ class Rescue:
         saved = {
             "process_index": jax.process_index(),
             "surroundings": self._surroundings.capture({module.__name__ for module in modules}),
+            "imported": self._reloader.imported,
             "mesh": self._mesh and dumps(self._mesh),
             # One pickle keeps what variables share. The separate ones serve if it will not load.
             "together": dumps(kept),
