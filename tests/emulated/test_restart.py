@@ -21,6 +21,15 @@ class Pair:
 def scale():
     return factor
 
+@jax.custom_vjp
+def steep(a):
+    return a
+steep.defvjp(lambda a: (a, None), lambda _, slope: (slope * factor,))
+
+@jax.checkpoint
+def block(a):
+    return steep(a)
+
 def run(steps):
     global state, key, box
     for _ in range(steps):
@@ -78,6 +87,7 @@ def test_training_goes_on_bit_for_bit_after_a_stray_collective(notebook):
     notebook.run("""%%tpu
 factor = 3
 assert scale() == 3 and isinstance(box, Box) and jax.tree.leaves(pair) == [1]
+assert jax.grad(block)(1.0) == 3
 assert alias[0] is half and alias[1] is big and half.sharding == rows and float(half.max()) == 255
 assert weak.weak_type and not weak.committed and big[-1] == (1 << 18) - 1
 assert list(serialization.to_state_dict(box)) == ["value"] and xml.dom.minidom

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import dis
 import linecache
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,13 @@ def reduce_function(function: types.FunctionType) -> tuple[Any, ...]:
     fields = {name: getattr(function, name) for name in _FIELDS}
     arguments = (function.__code__, function.__globals__, len(cells))
     return _make_function, arguments, (fields, cells), None, None, _fill_function
+
+
+def reduce_custom_vjp(item: Any) -> tuple[Any, ...] | None:
+    """JAX's own pickle of one cannot be loaded: its `__new__` wants an argument."""
+    if type(item) is not getattr(sys.modules.get("jax"), "custom_vjp", None):
+        return None
+    return object.__new__, (type(item),), vars(item)
 
 
 def reduce_code_to_source(code: types.CodeType) -> tuple[Any, ...]:

@@ -52,7 +52,7 @@ def dumps(
                 return functions.reduce_code_to_source(item)
             if not same_python and isinstance(item, type) and _is_own_dataclass(item):
                 return _reduce_dataclass(item)
-            reduced = super().reducer_override(item)
+            reduced = functions.reduce_custom_vjp(item) or super().reducer_override(item)
             if isinstance(item, type) and reduced is not NotImplemented:
                 return _with_shared_id(item, reduced, cloudpickle, new_class_ids)
             return reduced

@@ -78,6 +78,15 @@ scaler, frame = Scaler(np.float32(2)), pandas.DataFrame({"a": [1, 2]})""")
     )
 
 
+def test_a_function_keeps_its_custom_gradient(notebook):
+    notebook.run("""%%tpu
+@jax.custom_vjp
+def steep(a): return a
+steep.defvjp(lambda a: (a, None), lambda _, slope: (slope * 5,))""")
+    notebook.run("%tpu_pull steep\n%tpu del steep")
+    assert notebook.run("%tpu -i steep float(jax.grad(steep)(1.0))").text == "5.0\n"
+
+
 def test_a_class_from_a_slice_cell_is_one_class_on_all_hosts(notebook):
     notebook.run("""%%tpu -o config
 import dataclasses, enum

@@ -16,7 +16,7 @@ from ray import cloudpickle  # on every host, whatever its image
 
 from tpunb.host.kernel import array_store, registrations
 from tpunb.host.kernel.libraries import library_of
-from tpunb.protocol.functions import reduce_function
+from tpunb.protocol.functions import reduce_custom_vjp, reduce_function
 
 
 def dumps(value: Any, namespace: dict[str, Any], store: Callable[[Any], Any]) -> bytes:
@@ -26,7 +26,7 @@ def dumps(value: Any, namespace: dict[str, Any], store: Callable[[Any], Any]) ->
         def persistent_id(self, item: Any) -> Any:
             if item is namespace:
                 return "namespace", None
-            if type(item) is dict and _is_users_module(item):
+            if type(item) is dict and _is_module_scope(item):
                 return "scope", item["__name__"]
             if isinstance(item, jax.Device):
                 return "device", (item.platform, item.id)
@@ -43,10 +43,11 @@ def dumps(value: Any, namespace: dict[str, Any], store: Callable[[Any], Any]) ->
                 item.dtype, jax.dtypes.prng_key
             ):
                 return _make_key, (jax.random.key_data(item), str(jax.random.key_impl(item)))
-            reduced = super().reducer_override(item)
+            reduced = reduce_custom_vjp(item) or super().reducer_override(item)
             is_copied = isinstance(item, types.FunctionType) and reduced is not NotImplemented
-            if is_copied and _is_users_module(item.__globals__):
-                return reduce_function(item)  # with a copy of its globals, no edit would reach it
+            if is_copied and _is_module_scope(item.__globals__):
+                # Copied globals would miss edits, and jax.checkpoint's cannot be pickled.
+                return reduce_function(item)
             if isinstance(item, type) and item.__module__ == "__main__" and len(reduced) == 6:
                 make, arguments, state, _, _, set_state = reduced
                 whole = (set_state, state, registrations.of(item))
@@ -72,11 +73,11 @@ def loads(data: bytes, namespace: dict[str, Any], fetch: Callable[[Any], Any]) -
         return Unpickler(io.BytesIO(data)).load()
 
 
-def _is_users_module(scope: dict[Any, Any]) -> bool:
+def _is_module_scope(scope: dict[Any, Any]) -> bool:
     name, file = scope.get("__name__"), scope.get("__file__")
     if not (isinstance(name, str) and isinstance(file, str)):
         return False
-    return getattr(sys.modules.get(name), "__dict__", None) is scope and not library_of(file)
+    return getattr(sys.modules.get(name), "__dict__", None) is scope
 
 
 def _wrapper_in_users_module(item: Any) -> str | None:
@@ -86,7 +87,9 @@ def _wrapper_in_users_module(item: Any) -> str | None:
         return None
     module, name = str(fields.get("__module__")), str(fields.get("__qualname__"))
     scope = getattr(sys.modules.get(module), "__dict__", {})
-    return f"{module}:{name}" if scope.get(name) is item and _is_users_module(scope) else None
+    if scope.get(name) is not item or not _is_module_scope(scope) or library_of(scope["__file__"]):
+        return None
+    return f"{module}:{name}"
 
 
 def _fill_class(cls: type, whole: tuple[Any, Any, Any]) -> None:
