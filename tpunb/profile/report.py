@@ -8,6 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TextIO
 
 from tpunb.hostsets import name_hosts
 from tpunb.profile import traces
@@ -15,6 +16,7 @@ from tpunb.profile import traces
 _PARTS = {
     "compute": "#0072b2",
     "collectives": "#e69f00",
+    "transfers": "#009e73",
     "waiting": "#999999",
     "compiling": "#cc79a7",
 }
@@ -25,25 +27,33 @@ _SHOWN_HOSTS = 16
 class Profile:
     def __init__(self, folder: Path, device_counts: Mapping[int, int]) -> None:
         self.folder, self.merged = folder, folder / "perfetto.json.gz"
-        events = {
-            host: json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
-            for host in device_counts
-            for file in folder.glob(f"plugins/profile/*/host-{host}.trace.json.gz")
-        }
-        self.hosts = {
-            host: traces.read_trace(own, device_counts[host]) for host, own in events.items()
-        }
+        self.hosts: dict[int, traces.HostTimes] = {}
+        self._pids: dict[tuple[int, int], int] = {}
+        with gzip.open(self.merged, "wt", compresslevel=3, encoding="utf-8") as merged:
+            merged.write('{"traceEvents":[')
+            for host, count in device_counts.items():
+                for file in folder.glob(f"plugins/profile/*/host-{host}.trace.json.gz"):
+                    self._add_host(host, count, file, merged)
+            merged.write("]}")
         self.stragglers = traces.stragglers(self.hosts)
-        self.merged.write_bytes(
-            gzip.compress(json.dumps({"traceEvents": traces.merge(events)}).encode(), 3)
-        )
+        self._missing = [host for host in device_counts if host not in self.hosts]
+
+    def _add_host(self, host: int, device_count: int, file: Path, merged: TextIO) -> None:
+        """A trace can hold a million events, so only one is in memory at a time."""
+        events = json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
+        self.hosts[host] = traces.read_trace(events, device_count)
+        separator = "," if self._pids else ""
+        for event in traces.for_merging(host, events, self._pids):
+            merged.write(separator + json.dumps(event))
+            separator = ","
 
     def __repr__(self) -> str:
         rows = [f"host {host}: {self._figures(host)}" for host in self._shown_hosts()]
         return "\n".join([*rows, *self._remarks()])
 
     def _repr_html_(self) -> str:
-        longest = max(sum(getattr(t, part) for part in _PARTS) for t in self.hosts.values()) or 1
+        lengths = [sum(getattr(t, part) for part in _PARTS) for t in self.hosts.values()]
+        longest = max(lengths, default=0) or 1
         rows = []
         for host in self._shown_hosts():
             widths = {
@@ -79,6 +89,7 @@ class Profile:
         )
         return [
             *([slow] if self.stragglers else []),
+            *([f"No trace came from {name_hosts(self._missing)}."] if self._missing else []),
             *(
                 ["Top operations, on each device:", *top]
                 if top

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from tpunb.profile.operations import BARRIER, Activity, activity
 from tpunb.protocol import PROFILED_CELL
 
 Event = dict[str, Any]
 
-_COLLECTIVE = re.compile(
-    r"all[-_ ](reduce|gather|to-all)|reduce[-_]scatter|collective|^(send|recv|psum|ppermute)"
-)
-_HOLDS_OTHERS = re.compile(r"(while|call|conditional|cond)\b")
+# Where events overlap, the time goes to the first of these.
+_PRECEDENCE: tuple[Activity, ...] = ("barrier", "compute", "collectives", "transfers")
 _COMPILING = ("backend_compile", "lower_sharding_computation")
 
 
@@ -28,11 +26,13 @@ class HostTimes:
     compiling: float
     compute: float
     collectives: float
+    transfers: float
     operations: Counter[str]
 
     @property
     def waiting(self) -> float:
-        return max(0.0, self.cell - self.compiling - self.compute - self.collectives)
+        busy = self.compute + self.collectives + self.transfers
+        return max(0.0, self.cell - self.compiling - busy)
 
 
 def read_trace(events: Sequence[Event], device_count: int) -> HostTimes:
@@ -42,51 +42,59 @@ def read_trace(events: Sequence[Event], device_count: int) -> HostTimes:
         if event.get("name") == "thread_name" and event["args"]["name"] == "XLA Ops"
     }
     spans = [event for event in events if event.get("ph") == "X"]
-    by_device: dict[object, list[tuple[Event, bool]]] = defaultdict(list)
+    cores = {pid for pid, _ in tracks}
+    by_device: dict[object, dict[Activity, list[Event]]] = defaultdict(lambda: defaultdict(list))
     operations: Counter[str] = Counter()
     for span in spans:
         details = span.get("args", {})
-        is_op = (span["pid"], span["tid"]) in tracks if tracks else "hlo_op" in details
         name = span["name"].lstrip("%").partition(" ")[0]
-        if is_op and not _HOLDS_OTHERS.match(name) and name != "end:":
-            is_collective = any(map(_COLLECTIVE.search, (name, details.get("hlo_category", ""))))
-            by_device[span["pid"], details.get("device_ordinal")].append((span, is_collective))
+        is_op = (span["pid"], span["tid"]) in tracks if tracks else "hlo_op" in details
+        is_barrier = name == BARRIER and span["pid"] in cores
+        if (is_op or is_barrier) and (doing := activity(name, details)):
+            by_device[span["pid"], None if tracks else details.get("device_ordinal")][doing].append(
+                span
+            )
             operations[name] += span["dur"] / 1e6 / device_count
-    busy = sum(_covered(span for span, _ in ops) for ops in by_device.values()) / device_count
-    compute = (
-        sum(_covered(span for span, talks in ops if not talks) for ops in by_device.values())
-        / device_count
-    )
+    seconds = dict.fromkeys(_PRECEDENCE, 0.0)
+    for own in by_device.values():
+        counted, before = list[Event](), 0.0
+        for part in _PRECEDENCE:
+            counted += own[part]
+            covered = _covered(counted)
+            seconds[part] += (covered - before) / device_count
+            before = covered
     return HostTimes(
         cell=_covered(span for span in spans if span["name"] == PROFILED_CELL) or _covered(spans),
         compiling=_covered(span for span in spans if span["name"].startswith(_COMPILING)),
-        compute=compute,
-        collectives=busy - compute,
+        compute=seconds["compute"],
+        collectives=seconds["barrier"] + seconds["collectives"],
+        transfers=seconds["transfers"],
         operations=operations,
     )
 
 
 def stragglers(hosts: Mapping[int, HostTimes]) -> list[int]:
-    """Hosts wait for the slowest inside their collectives, so it is the one with least there."""
+    """Hosts wait for the slowest in barriers and collectives, so it has least time there."""
+    if not hosts:
+        return []
     most, cell = max(t.collectives for t in hosts.values()), fmean(t.cell for t in hosts.values())
     return [
         h for h, t in hosts.items() if t.collectives < most / 2 and most - t.collectives > cell / 10
     ]
 
 
-def merge(traces: Mapping[int, Sequence[Event]]) -> list[Event]:
-    """For Perfetto: each host's processes under its own number, timed from the cell's start."""
-    merged, pids = [], dict[tuple[int, int], int]()
-    for host, events in traces.items():
-        start = next((event["ts"] for event in events if event.get("name") == PROFILED_CELL), 0)
-        for event in (event for event in events if "pid" in event):
-            event = {**event, "pid": pids.setdefault((host, event["pid"]), len(pids) + 1)}
-            if "ts" in event:
-                event["ts"] = max(0, event["ts"] - start)
-            if event.get("name") == "process_name":
-                event["args"] = {"name": f"host {host} {event['args']['name']}"}
-            merged.append(event)
-    return merged
+def for_merging(
+    host: int, events: Sequence[Event], pids: dict[tuple[int, int], int]
+) -> Iterator[Event]:
+    """Timed from the cell's start, with processes numbered after those already in `pids`."""
+    start = next((event["ts"] for event in events if event.get("name") == PROFILED_CELL), 0)
+    for event in (event for event in events if "pid" in event):
+        event = {**event, "pid": pids.setdefault((host, event["pid"]), len(pids) + 1)}
+        if "ts" in event:
+            event["ts"] = max(0, event["ts"] - start)
+        if event.get("name") == "process_name":
+            event["args"] = {"name": f"host {host} {event['args']['name']}"}
+        yield event
 
 
 def _covered(spans: Iterable[Event]) -> float:
