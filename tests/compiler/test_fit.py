@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.unit.test_fit_cells import CELLS, PRELUDE
 from tpunb import parse_shape
-from tpunb.fit.attempts import compile_for
+from tpunb.fit.attempts import try_shape
 
 # One donated argument of this many MiB on each device, changed in place.
 CELL = """
@@ -27,8 +28,11 @@ jax.jit(lambda a: a + 1, donate_argnums=0).lower(state)
 )
 def test_just_under_and_just_over_the_limit(shape, limit_gib):
     under, over = (
-        compile_for(
-            parse_shape(shape), CELL.format(mib=int(1024 * limit_gib) + extra), lambda: None
+        try_shape(
+            parse_shape(shape),
+            CELL.format(mib=int(1024 * limit_gib) + extra),
+            lambda: None,
+            compiles=True,
         )
         for extra in (-512, 512)
     )
@@ -37,3 +41,10 @@ def test_just_under_and_just_over_the_limit(shape, limit_gib):
         under.peak == pytest.approx(under.arguments, rel=0.01)
         and under.peak < under.limit < over.peak
     )
+
+
+@pytest.mark.parametrize("name", [name for name in CELLS if not name.startswith("NNX")])
+def test_the_compiler_takes_every_kind_of_cell_and_stays_above_the_bound(name):
+    found = try_shape(parse_shape("4x4 v6e"), PRELUDE + CELLS[name][0], lambda: None, compiles=True)
+    assert (found.verdict, found.warnings) == ("fits", []), found.detail
+    assert found.lower_bound <= found.peak

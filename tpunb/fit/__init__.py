@@ -1,1 +1,1 @@
-"""Finds the smallest slice that a step fits on, by compiling it with no TPU."""
+"""Finds the smallest slice that a step fits on, with no TPU."""

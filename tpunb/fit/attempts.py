@@ -1,4 +1,4 @@
-"""One compile, in a child process that contacts nothing."""
+"""One try of the cell on one slice, in a child process that contacts nothing."""
 
 from __future__ import annotations
 
@@ -9,12 +9,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from tpunb.errors import TpunbError
-from tpunb.hardware.layout import HOST_BLOCKS
 from tpunb.hardware.shapes import Shape
 
 _COMPILE_ONLY = {
@@ -26,39 +23,34 @@ _COMPILE_ONLY = {
 
 @dataclass
 class Attempt:
-    """Sizes are bytes on one device, and None where the compiler gave none."""
+    """Sizes are bytes on one device, and None where they are not known.
+
+    The compiler's verdict is "fits" or "out of HBM". Without it, the lower bound gives "ruled out"
+    or "not ruled out". The others are "does not divide", "unknown" and "error".
+    """
 
     shape: Shape
-    verdict: str  # "fits", "out of HBM", "does not divide" or "error"
+    verdict: str
     detail: str = ""
     limit: int | None = None
     peak: int | None = None
     arguments: int | None = None
     temporaries: int | None = None
     donatable: int = 0
-    replicated: Sequence[tuple[str, int]] = field(default=())
+    replicated: Sequence[tuple[str, int]] = ()
+    outputs: int | None = None
+    lower_bound: int | None = None
+    devices_used: int | None = None
+    devices_needed: int = 0  # by a mesh that was too large for this slice
+    warnings: Sequence[str] = ()
 
 
-def check_compiler() -> None:
-    if importlib.util.find_spec("libtpu") is None:
-        raise TpunbError(
-            "%%tpu_fit needs libtpu, which holds the TPU compiler.",
-            'Install it with: pip install "tpunb[tpu]"',
-            "It is for Linux on x86-64, takes 680 MB, and comes under Google Cloud's terms.",
-        )
+def has_compiler() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
 
 
-def compile_for(shape: Shape, source: str, tick: Callable[[], None]) -> Attempt:
-    options: dict[str, Any] = {"chips_per_host_bounds": HOST_BLOCKS[shape.chips_per_host]}
-    if shape.chip.name == "v4":
-        options["chip_config_name"] = "megacore"  # as it is rented; otherwise a chip is two devices
-    name = "tpu7x" if shape.chip.name == "v7x" else shape.chip.name
-    request = {
-        "topology": f"{name}:{shape.topology}",
-        "options": options,
-        "source": source,
-        "path": sys.path,
-    }
+def try_shape(shape: Shape, source: str, tick: Callable[[], None], *, compiles: bool) -> Attempt:
+    request = {"shape": str(shape), "compiles": compiles, "source": source, "path": sys.path}
     with tempfile.TemporaryDirectory(prefix="tpunb-fit-") as folder:
         asked, answered, log = (Path(folder, part) for part in ("request", "result", "log"))
         asked.write_text(json.dumps(request, default=str), encoding="utf-8")
@@ -83,9 +75,7 @@ def compile_for(shape: Shape, source: str, tick: Callable[[], None]) -> Attempt:
         if answered.exists():
             return Attempt(shape, **json.loads(answered.read_text(encoding="utf-8")))
         last = "\n".join(log.read_text(errors="replace").splitlines()[-6:])
-        return Attempt(
-            shape, "error", f"The compiler ended with status {child.returncode}.\n{last}"
-        )
+        return Attempt(shape, "error", f"Its process ended with status {child.returncode}.\n{last}")
 
 
 def _is_running(child: subprocess.Popen[bytes]) -> bool:

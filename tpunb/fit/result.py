@@ -14,33 +14,72 @@ _NOT_COUNTED = (
     "Sizes are for one device; v3 and v7x have two to a chip. They count this program alone:\n"
     "not other live arrays, prefetched batches, other programs or fragmentation."
 )
-_COLUMNS = ("Slice", "Result", "Peak", "Limit", "Arguments", "Temporaries")
+_ONLY_A_BOUND = (
+    "This is a lower bound: one device's arguments and outputs, with donated ones counted once.\n"
+    "It leaves out activations and other temporaries, so a slice that is not ruled out may still\n"
+    'be too small. For the compiler\'s answer: pip install "tpunb[tpu]", and run this cell again.\n'
+    "That adds libtpu: Linux on x86-64, 680 MB, under Google Cloud's terms. It needs no TPU."
+)
+# Titles, and the fields of an attempt below them. The bar shows the first against the second.
+_COMPILED = {
+    "Peak": "peak",
+    "Limit": "limit",
+    "Arguments": "arguments",
+    "Temporaries": "temporaries",
+}
+_BOUNDED = {
+    "Lower bound": "lower_bound",
+    "HBM": "limit",
+    "Arguments": "arguments",
+    "Outputs": "outputs",
+}
 
 
 @dataclass(repr=False)
 class FitResult:
     attempts: list[Attempt] = field(default_factory=list)
     status: str = ""
+    compiled: bool = True  # False without libtpu, when there are only lower bounds
 
     @property
     def smallest(self) -> dict[str, Shape]:
-        """By chip, among the shapes that were compiled."""
-        fitting = [attempt.shape for attempt in self._ordered() if attempt.verdict == "fits"]
-        return {shape.chip.name: shape for shape in reversed(fitting)}
+        """By chip, among the shapes that were compiled. A lower bound puts nothing here."""
+        return self._smallest("fits")
+
+    @property
+    def smallest_not_ruled_out(self) -> dict[str, Shape]:
+        """By chip, among the shapes that were tried."""
+        return self._smallest("fits", "not ruled out")
 
     def __repr__(self) -> str:
-        rows = [_COLUMNS, *map(_cells, self._ordered())]
+        rows = [("Slice", "Result", *self._columns), *map(self._cells, self._ordered())]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([*table, *self._remarks(), *self._commands()])
 
     def _repr_html_(self) -> str:
-        head = "".join(f"<th>{title}</th>" for title in (*_COLUMNS, "Peak against the limit"))
-        rows = [
-            f"<tr><td>{'</td><td>'.join([*_cells(a), _bar(a)])}</td></tr>" for a in self._ordered()
-        ]
+        bar = "Peak against the limit" if self.compiled else "Lower bound against HBM"
+        head = "".join(f"<th>{title}</th>" for title in ("Slice", "Result", *self._columns, bar))
+        rows = []
+        for attempt in self._ordered():
+            size = attempt.peak if self.compiled else attempt.lower_bound
+            cells = [*map(html.escape, self._cells(attempt)), _bar(attempt, size)]
+            rows.append(f"<tr><td>{'</td><td>'.join(cells)}</td></tr>")
         text = html.escape("\n".join([*self._remarks(), *self._commands()]))
         return f"<table><tr>{head}</tr>{''.join(rows)}</table><pre>{text}</pre>"
+
+    @property
+    def _columns(self) -> dict[str, str]:
+        return _COMPILED if self.compiled else _BOUNDED
+
+    def _cells(self, attempt: Attempt) -> tuple[str, ...]:
+        sizes = (getattr(attempt, name) for name in self._columns.values())
+        shown = ("-" if n is None else format_bytes(n) for n in sizes)
+        return (str(attempt.shape), attempt.verdict, *shown)
+
+    def _smallest(self, *verdicts: str) -> dict[str, Shape]:
+        shapes = [attempt.shape for attempt in self._ordered() if attempt.verdict in verdicts]
+        return {shape.chip.name: shape for shape in reversed(shapes)}
 
     def _ordered(self) -> list[Attempt]:
         return sorted(
@@ -52,12 +91,20 @@ class FitResult:
             f"{a.shape}: {a.detail}" for a in self._ordered() if a.verdict == "does not divide"
         ]
         for chip in dict.fromkeys(attempt.shape.chip.name for attempt in self._ordered()):
-            own = [a for a in self._ordered() if a.shape.chip.name == chip and a.arguments]
-            if telling := next((a for a in own if a.verdict == "fits"), own[-1] if own else None):
-                lines += _advice(telling)
-            if chip not in self.smallest and not self.status:
-                lines.append(f"No {chip} topology that was tried fits.")
-        return [*lines, _NOT_COUNTED, *filter(None, [self.status])]
+            own = [attempt for attempt in self._ordered() if attempt.shape.chip.name == chip]
+            best = self.smallest_not_ruled_out.get(chip)
+            if telling := [a for a in own if a.lower_bound and best in (None, a.shape)]:
+                lines += _advice(telling[-1])
+            if self.status or any(attempt.verdict in ("error", "unknown") for attempt in own):
+                continue
+            if best is None:
+                verb = "fits" if self.compiled else "can hold it"
+                lines.append(f"No {chip} topology that was tried {verb}.")
+            elif not self.compiled:
+                lines.append(f"Smallest {chip} tried that is not ruled out: {best} ({best.size}).")
+        warnings = dict.fromkeys(f"Warning: {w}" for a in self.attempts for w in a.warnings)
+        scope = _NOT_COUNTED if self.compiled else _ONLY_A_BOUND
+        return [*lines, *warnings, scope, *filter(None, [self.status])]
 
     def _commands(self) -> list[str]:
         return [f"%tpu_slice {shape}" for _, shape in sorted(self.smallest.items())]
@@ -68,6 +115,9 @@ latest = FitResult()  # the picker marks its shapes
 
 def _advice(attempt: Attempt) -> list[str]:
     least, lines = _WORTH_SAYING * (attempt.limit or attempt.arguments or 0), []
+    if attempt.devices_used and attempt.devices_used < attempt.shape.devices:
+        used = f"{attempt.devices_used:,} of its {attempt.shape.devices:,} devices"
+        lines.append(f"{attempt.shape}: the cell's mesh uses only {used}.")
     if large := [
         f"{name} ({format_bytes(size)})" for name, size in attempt.replicated if size > least
     ]:
@@ -81,21 +131,12 @@ def _advice(attempt: Attempt) -> list[str]:
     return lines
 
 
-def _cells(attempt: Attempt) -> tuple[str, ...]:
-    sizes = (attempt.peak, attempt.limit, attempt.arguments, attempt.temporaries)
-    return (
-        str(attempt.shape),
-        attempt.verdict,
-        *("-" if n is None else format_bytes(n) for n in sizes),
-    )
-
-
-def _bar(attempt: Attempt) -> str:
-    """Blue for the arguments and orange for the rest of the peak. The line is the limit."""
-    if not (attempt.peak and attempt.limit):
+def _bar(attempt: Attempt, size: int | None) -> str:
+    """Blue for the arguments and orange for the rest of the size. The line is the limit."""
+    if not (size and attempt.limit):
         return ""
     arguments, peak = (
-        min(200, round(140 * n / attempt.limit)) for n in (attempt.arguments or 0, attempt.peak)
+        min(200, round(140 * n / attempt.limit)) for n in (attempt.arguments or 0, size)
     )
     stops = f"#0072b2 {arguments}px, #e69f00 {arguments}px {peak}px, transparent {peak}px"
     limit = '<div style="width:140px;height:14px;border-right:2px solid"></div>'

@@ -1,4 +1,4 @@
-"""Chooses which topology to compile for next. Pure."""
+"""Chooses which topology to try next. Pure."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tpunb.hardware.chips import Chip
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape, shapes_of
 
-MOST_COMPILES = 5
+MOST_ATTEMPTS = 5
 _FIRST_GUESS_CHIPS = 8  # a program that is far too large fails in seconds, and says by how much
 
 
@@ -37,13 +37,15 @@ def shapes_to_try(chips: Sequence[Chip], attempts: Sequence[Attempt]) -> Iterato
 
 
 def next_shape(chip: Chip, attempts: Sequence[Attempt]) -> Shape | None:
-    if len(attempts) >= MOST_COMPILES or any(a.verdict == "error" for a in attempts):
+    if len(attempts) >= MOST_ATTEMPTS or any(a.verdict in ("error", "unknown") for a in attempts):
         return None
 
-    def sizes(verdict: str) -> list[int]:
-        return [attempt.shape.chips for attempt in attempts if attempt.verdict == verdict]
+    def sizes(*verdicts: str) -> list[int]:
+        return [attempt.shape.chips for attempt in attempts if attempt.verdict in verdicts]
 
-    above, below = max(sizes("out of HBM"), default=0), min(sizes("fits"), default=1 << 30)
+    too_few = [(attempt.devices_needed - 1) // chip.devices for attempt in attempts]
+    above = max([0, *sizes("out of HBM", "ruled out"), *too_few])
+    below = min(sizes("fits", "not ruled out"), default=1 << 30)
     uneven = [chips for chips in sizes("does not divide") if chips > above]
     untried = [s for s in ladder(chip) if above < s.chips < below and s.chips not in uneven]
     # A sharding that does not divide is usually spread too thin, so look below it first.
@@ -52,9 +54,9 @@ def next_shape(chip: Chip, attempts: Sequence[Attempt]) -> Shape | None:
         return None
     guess = float(_FIRST_GUESS_CHIPS)
     for attempt in attempts:
-        if attempt.peak and attempt.limit:
-            guess = attempt.shape.chips * attempt.peak / attempt.limit
+        if (size := attempt.peak or attempt.lower_bound) and attempt.limit:
+            guess = attempt.shape.chips * size / attempt.limit
     place = next((n for n, shape in enumerate(left) if shape.chips >= guess), len(left) - 1)
-    # Whatever the answer, the compiles that remain must be able to halve their way to the end.
-    reach = 2 ** (MOST_COMPILES - len(attempts) - 1) - 1
+    # Whatever the answer, the attempts that remain must be able to halve their way to the end.
+    reach = 2 ** (MOST_ATTEMPTS - len(attempts) - 1) - 1
     return left[min(max(place, len(left) - 1 - reach), reach)]

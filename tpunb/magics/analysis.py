@@ -39,9 +39,10 @@ class AnalysisMagics(Magics):
         """%%tpu_fit CHIP… [--topology 4x4 …] [-o NAME]
 
         Find each chip's smallest slice for the lowered program that ends the cell, with no TPU.
+        Without libtpu, it gives a lower bound, which rules out the slices that are too small.
         """
         from tpunb.fit import result, search
-        from tpunb.fit.attempts import check_compiler, compile_for
+        from tpunb.fit.attempts import has_compiler, try_shape
         from tpunb.hardware.parsing import parse_chip
 
         options = _FIT.parse(line)
@@ -50,8 +51,8 @@ class AnalysisMagics(Magics):
         )
         named = search.named_shapes(chips, " ".join(options.topology).replace(",", " ").split())
         names = split_names([options.output or ""])
-        check_compiler()
-        found = result.latest = result.FitResult()
+        found = result.latest = result.FitResult(compiled=has_compiler())
+        verb = "Compiling" if found.compiled else "Lowering"
         self.shell.user_ns.update(dict.fromkeys(names, found))
         show = functools.partial(display, found, display_id=uuid.uuid4().hex)
         show()
@@ -59,12 +60,13 @@ class AnalysisMagics(Magics):
             for shape in named or search.shapes_to_try(chips, found.attempts):
                 started = time.monotonic()
 
-                def tick(what: str = f"Compiling for {shape}", since: float = started) -> None:
+                def tick(what: str = f"{verb} for {shape}", since: float = started) -> None:
                     if found.status != (status := f"{what}: {time.monotonic() - since:.0f} s"):
                         found.status = status
                         show(update=True)
 
-                found.attempts.append(attempt := compile_for(shape, cell, tick))
+                attempt = try_shape(shape, cell, tick, compiles=found.compiled)
+                found.attempts.append(attempt)
                 if attempt.verdict == "error":
                     raise CellError(f"The cell failed for {shape}.", attempt.detail)
         except KeyboardInterrupt:

@@ -80,5 +80,5 @@ class Picker(SliceCard):
 
 
 def _verdicts() -> dict[str, str]:
-    """Only for the shapes that the last %%tpu_fit compiled: a larger one may not divide."""
+    """Only for the shapes that the last %%tpu_fit tried: a larger one may not divide."""
     return {str(attempt.shape): attempt.verdict for attempt in result.latest.attempts}

@@ -111,6 +111,7 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
       el("strong", {}, shape.topology),
       el("small", {}, counted(shape.chips, "chip")),
       fit && el("span", { class: "tpunb-tag" }, fit === "fits" ? "✓ fits" : fit),
+      fit?.endsWith("ruled out") && el("small", {}, "by a lower bound"),
       el("span", { class: "tpunb-state", "data-state": kind }, word),
     );
   }
