@@ -1,5 +1,3 @@
-import importlib.util
-
 import pytest
 
 import tpunb
@@ -12,7 +10,6 @@ def test_a_tutorial_runs_unattended_and_releases_its_slice(name, tmp_path):
     for cell in cells:
         failed = any(output.output_type == "error" for output in cell.outputs)
         is_tagged = "raises-exception" in cell.metadata.get("tags", [])
-        has_compiler = cell.source.startswith("%%tpu_fit") and importlib.util.find_spec("libtpu")
-        assert failed == (is_tagged and not has_compiler), cell.source
+        assert failed == is_tagged, cell.source
     assert cells[-1].source == "%tpu_release"
     assert tpunb.connect("local").holdings() == []
