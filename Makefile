@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .tools/oldest
+IMAGE := .tools/image
+HOST_PACKAGES = $(shell sed -nE '/^(IPYKERNEL|OPTIONAL) /{s/^[^"]*//; s/[^"]*$$//; s/", /" /g; p;}' tpunb/protocol/versions.py)
 BUILD_INPUTS := pyproject.toml $(wildcard extension/s*/* tpunb/widgets/views/*)
 KUBERNETES := .tools/kubernetes
 
@@ -9,7 +11,7 @@ KUBERNETES := .tools/kubernetes
 lab: .venv/installed
 	$(BIN)/tpunb lab $(LAB_OPTIONS)
 
-test-setup: .venv/installed-dev $(OLDEST)/installed $(KUBERNETES)/bin/etcd
+test-setup: .venv/installed-dev $(OLDEST)/installed $(IMAGE)/installed $(KUBERNETES)/bin/etcd
 
 test: test-setup
 	$(BIN)/pytest $(PYTEST_OPTIONS)
@@ -34,8 +36,8 @@ $(BIN)/python:
 
 # Without bytecode, Ray takes four times as long to start. pip would compile it on one core.
 define install
-	$(BIN)/pip install --quiet --no-compile --editable '.[$1]'
-	$(BIN)/python -m compileall -qq -j0 -x '/site-packages/.*/tests/' .venv/lib || true
+	$(BIN)/pip install --quiet --no-compile --editable '.[$1]' || { echo 'Ray has wheels for Python 3.11 to 3.14. For another: rm -r .venv; make PYTHON=python3.14'; exit 1; }
+	$(BIN)/python -W ignore -m compileall -qq -j0 -x '/site-packages/.*/tests/' .venv/lib || true
 endef
 
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/python
@@ -46,13 +48,21 @@ endef
 	$(call install,dev)
 	touch $@ .venv/installed
 
-# The oldest cluster that tpunb supports. Without a Python 3.10, its tests are skipped by name.
-$(OLDEST)/installed: tests/oldest-cluster.txt
-	rm -rf $(OLDEST)
+# Clusters' environments. Without their Python, their tests are skipped by name.
+define cluster
+	rm -rf $(@D)
 	if command -v micromamba >/dev/null; then \
-	    micromamba create --quiet --yes --prefix "$(CURDIR)/$(OLDEST)" --channel conda-forge python=3.10 pip; \
-	elif python3.10 -V >/dev/null 2>&1; then python3.10 -m venv $(OLDEST); fi
-	if [ -d $(OLDEST) ]; then $(OLDEST)/bin/python -m pip install --quiet -r $< && touch $@; fi
+	    micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=$1 pip; \
+	elif python$1 -V >/dev/null 2>&1; then python$1 -m venv $(@D); fi
+	if [ -d $(@D) ]; then $(@D)/bin/python -m pip install --quiet -r $< $2 && touch $@; fi
+endef
+
+$(OLDEST)/installed: tests/oldest-cluster.txt
+	$(call cluster,3.10)
+
+# The wheels are its package index, since the tests reach no network.
+$(IMAGE)/installed: tests/image-cluster.txt tpunb/protocol/versions.py
+	$(call cluster,3.12,&& $(IMAGE)/bin/python -m pip download --quiet -d $(IMAGE)/wheels $(HOST_PACKAGES))
 
 # Without micromamba, the tests that need an API server are skipped by name.
 $(KUBERNETES)/bin/etcd:

@@ -19,6 +19,8 @@ import tpunb
 REPO = Path(__file__).parent.parent
 STANDINS = REPO / "tests" / "standins"
 OLDEST_PYTHON = REPO / ".tools/oldest/bin/python"
+WITH_NNX = f"--env PYTHONPATH={STANDINS / 'flax_nnx'}"
+IMAGE = REPO / ".tools/image"
 
 PRELUDE = """%%tpu
 import os, signal, subprocess, sys, time

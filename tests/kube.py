@@ -14,9 +14,10 @@ import pytest
 import requests
 import yaml
 
-from tests.helpers import REPO, STANDINS, eventually, free_port
+from tests.helpers import REPO, eventually, free_port
 from tpunb import parse_shape
 from tpunb.clusters.kuberay import manifest
+from tpunb.clusters.kuberay.raycluster import slices_by_shape, tpu_groups
 from tpunb.sweeper import Sweeper, new_mark
 
 PROGRAMS = REPO / ".tools/kubernetes/bin"
@@ -83,7 +84,9 @@ class Kube:
         return answer.json()
 
     def apply(self, document, query=""):
-        path = f"/apis/{document['apiVersion']}/namespaces/ml/{document['kind'].lower()}s"
+        root = "api" if document["apiVersion"] == "v1" else "apis"
+        kind = f"{document['kind'].lower()}s".replace("ys", "ies")
+        path = f"/{root}/{document['apiVersion']}/namespaces/ml/{kind}"
         return self.call("POST", f"{path}?fieldValidation=Strict{query}", document)
 
     def install(self, kind):
@@ -91,31 +94,49 @@ class Kube:
         eventually(lambda: self.request("GET", f"/apis/ray.io/v1/{kind.lower()}s").ok)
 
     def replicas(self):
-        return {
-            g["groupName"]: g["replicas"]
-            for g in self.call("GET", f"{CLUSTERS}/ray")["spec"]["workerGroupSpecs"]
-        }
+        """By shape."""
+        groups = tpu_groups(self.call("GET", f"{CLUSTERS}/ray"))
+        return {str(s): n for s, n in slices_by_shape(groups, lambda group: group.replicas).items()}
+
+    def slices_started(self):
+        """Those that have had a node, and so were billed, since this was last asked."""
+        log = self.folder / "started"
+        names = set(log.read_text().split()) if log.exists() else set()
+        log.unlink(missing_ok=True)
+        return len(names)
+
+    @contextlib.contextmanager
+    def flag(self, name):
+        """One of the files that the stand-ins look for."""
+        (self.folder / name).touch()
+        try:
+            yield
+        finally:
+            (self.folder / name).unlink()
 
     def worker_pods(self):
         pods = self.call("GET", "/api/v1/namespaces/ml/pods?labelSelector=ray.io/node-type=worker")
         return [pod["metadata"]["name"] for pod in pods["items"]]
 
-    def start_ray_cluster(self):
+    def start_ray_cluster(self, storage):
         """ml/ray, from tpunb's own manifest, which `user` may use with the least RBAC."""
-        options = manifest.ClusterOptions(name="ray", namespace="ml", max_slices=2, user="user")
+        options = manifest.ClusterOptions(
+            name="ray", namespace="ml", max_slices=2, user="user", bucket="runs/a"
+        )
         cluster = manifest.ray_cluster(
-            [parse_shape(s) for s in ("2x2x2 v4", "1x1 v5e", "4x4 v6e")], options
+            [parse_shape(s) for s in ("2x2x2 v4", "1x1 v5e", "2x2x2 v5p")], options
         )
         spec, port = cluster["spec"], free_port()
         spec["headGroupSpec"]["rayStartParams"]["dashboard-port"] = str(port)
-        spec["workerGroupSpecs"][2]["template"]["spec"]["nodeSelector"][
-            "cloud.google.com/gke-spot"
-        ] = "true"
-        for document in (cluster, *manifest.rbac(options)):
+        for group in spec["workerGroupSpecs"][4:]:
+            group["template"]["spec"]["nodeSelector"]["cloud.google.com/gke-spot"] = "true"
+        for document in (*manifest.service_accounts(options), cluster, *manifest.rbac(options)):
             self.apply(document)
         self.ray_token = secrets.token_hex()
         env = {**self._env, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.ray_token}
-        command = [sys.executable, STANDINS / "kuberay.py", self.folder, str(port)]
+        self.storage = storage
+        env.update(storage.env, KUBE_FOLDER=str(self.folder), PYTHONPATH=str(REPO))
+        command = [sys.executable, "-m", "tests.standins.kuberay"]
         self.kuberay = subprocess.Popen(
             command, env=env, cwd=self.folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )

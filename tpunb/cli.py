@@ -121,9 +121,10 @@ _CLUSTER_OPTIONS = [
     click.option("--flex-start", is_flag=True, help="Use flex-start capacity."),
     click.option("--reservation", help="Use this Compute Engine reservation."),
     click.option("--queue", help="Submit it to this Kueue LocalQueue."),
+    click.option("--bucket", help="A Cloud Storage bucket that the pods may write, as gs://NAME."),
     click.option("--service-account", help="The pods' Kubernetes service account."),
     click.option("--image", help="By default Ray's own TPU image."),
-    click.option("--ray-version", help="The image's. By default the one installed here."),
+    click.option("--ray-version", help="The image's. By default the newest that is tested."),
     click.option("--user", help="Bind the Role to this Kubernetes user."),
 ]
 
@@ -141,10 +142,14 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 @_cluster_options
 def manifest(shapes: tuple[str, ...], **options: Any) -> None:
     """Print a RayCluster for these shapes, such as 4x4:v6e, to pipe to kubectl apply -f -."""
+    from tpunb.clusters.kuberay.gcloud import setup_commands
     from tpunb.clusters.kuberay.manifest import ClusterOptions, manifest_text
     from tpunb.hardware.parsing import parse_shapes
 
-    click.echo(manifest_text(parse_shapes(shapes), ClusterOptions(**_given(options))), nl=False)
+    parsed, chosen = parse_shapes(shapes), ClusterOptions(**_given(options))
+    click.echo(manifest_text(parsed, chosen), nl=False)
+    if not sys.stdout.isatty():  # nobody sees its comments
+        click.echo("\n".join(setup_commands(parsed, chosen)), err=True)
 
 
 @main.command()

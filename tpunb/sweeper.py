@@ -2,7 +2,7 @@
 
 The owner starts its processes with a random mark in their environment. A small detached
 process waits on a pipe from the owner. When the pipe closes, it kills the marked processes,
-their descendants and whatever shares a session that they lead, and removes their folder.
+their descendants and whatever shares a session that they lead, and removes their folders.
 """
 
 from __future__ import annotations
@@ -25,14 +25,18 @@ def new_mark() -> str:
 
 
 class Sweeper:
-    def __init__(self, mark: str, folder: str) -> None:
+    def __init__(self, mark: str, *folders: str) -> None:
         self._sweeping = threading.Lock()
+        env = {name: value for name, value in os.environ.items() if name != mark}
+        # On Ray's images the only psutil is Ray's own copy.
+        paths = [env.get("PYTHONPATH"), os.path.dirname(psutil.__path__[0])]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, mark, folder],
+            [sys.executable, "-m", __name__, mark, *folders],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={name: value for name, value in os.environ.items() if name != mark},
+            env=env,
             start_new_session=True,
         )
 
@@ -48,21 +52,22 @@ class Sweeper:
                 self._process.communicate()
 
 
-def sweep(mark: str, folder: str, sessions: frozenset[int] = frozenset()) -> None:
+def sweep(mark: str, *folders: str, sessions: frozenset[int] = frozenset()) -> None:
     deadline = time.monotonic() + 30  # a process that holds TPU memory can take seconds to exit
     doomed: set[psutil.Process] = set()
     while time.monotonic() < deadline:
-        doomed = {process for process in doomed | _find(mark, sessions) if _alive(process)}
+        doomed = {process for process in doomed | find_marked(mark, sessions) if _alive(process)}
         if not doomed:
             break
         for process in doomed:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.02)
-    shutil.rmtree(folder, ignore_errors=True)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _find(mark: str, sessions: frozenset[int]) -> set[psutil.Process]:
+def find_marked(mark: str, sessions: frozenset[int] = frozenset()) -> set[psutil.Process]:
     found = set()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
@@ -85,4 +90,4 @@ def _alive(process: psutil.Process) -> bool:
 if __name__ == "__main__":
     # Ray kills a worker's direct children as it exits, so stop being one.
     if os.fork() == 0:
-        sweep(sys.argv[1], sys.argv[2], frozenset(map(int, sys.stdin.read().split())))
+        sweep(*sys.argv[1:], sessions=frozenset(map(int, sys.stdin.read().split())))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import Notebook
+from tests.helpers import WITH_NNX, Notebook
 from tests.training import SETUP
 
 MODEL = """
@@ -58,7 +58,7 @@ open("note.txt", "w").write("kept");
 @pytest.fixture(scope="module")
 def notebook():
     notebook = Notebook()
-    notebook.run("%tpu_slice 2x2x2 v4")
+    notebook.run(f"%tpu_slice 2x2x2 v4 {WITH_NNX}")
     notebook.run(f"%%tpu\n{SETUP}")
     yield notebook
     notebook.close()
@@ -129,3 +129,71 @@ def test_an_error_on_one_host_ends_the_cell_and_edits_reach_what_is_restored(not
     assert notebook.run("%tpu float(total(x))").text == "32640.0\n"
     (tmp_path / "edited.py").write_text(source.format(2))
     assert notebook.run("%tpu RATE, int(jitted()), int(made())").text == "(2, 2, 4)\n"
+
+
+def test_a_flag_from_a_cell_is_said_to_need_a_restart_which_applies_it(notebook, tmp_path):
+    flags = f"os.environ['XLA_FLAGS'] = f'--xla_dump_to={tmp_path}/{{me}}'"
+    cell = notebook.run(
+        f"%%tpu\n{flags}\nos.environ['JAX_PLATFORMS'] = 'tpu'\nos.environ['PLAIN'] = 'a'"
+    )
+    assert cell.stderr.count("the change to XLA_FLAGS has no effect yet. %tpu_restart applies") == 1
+    assert "Changing JAX_PLATFORMS has no effect" in cell.stderr and "PLAIN" not in cell.stderr
+    notebook.run("%tpu_restart")
+    assert notebook.run(f"%%tpu\n{flags}\nfloat(total(x))").text == "32640.0\n"
+    assert all(any((tmp_path / host).iterdir()) for host in "01")
+
+    notebook.run("%tpu os.environ['XLA_FLAGS'] = '--xla_no_such_flag'")
+    error = notebook.fail("%tpu_restart").error
+    assert "did not start with the new XLA_FLAGS" in error and "xla_no_such_flag" in error
+    check = "os.environ.pop('XLA_FLAGS')[:13], os.environ['PLAIN'], float(total(x))"
+    assert notebook.run(f"%tpu {check}").text.endswith("('--xla_dump_to', 'a', 32640.0)\n")
+
+
+def test_a_restart_waits_for_queued_steps_and_keeps_an_array_on_one_hosts_devices(
+    notebook, tmp_path
+):
+    gate = tmp_path / "gate"
+    notebook.run(f"""%%tpu
+def held_back(a):
+    while not os.path.exists("{gate}"): time.sleep(0.05)
+    return a
+late = jax.jit(lambda a: jax.pure_callback(held_back, a, a) * 2)(jnp.ones((500, 500)) @ jnp.ones((500, 500)))
+first = NamedSharding(Mesh(np.array(jax.devices()[:4]), ("d",)), P("d"))
+partial = jax.make_array_from_callback((4,), first, lambda _: np.ones(1, "int32"), dtype="int32")""")
+    notebook.start("%tpu_restart")
+    notebook.wait_for("Waiting for queued steps")
+    gate.touch()
+    assert "Lost" not in notebook.finish().text
+    check = (
+        "float(late[0, 0]), str(partial.dtype), len(partial.addressable_shards) == 4 * (me == 0)"
+    )
+    assert notebook.run(f"%tpu {check}").text == "(1000.0, 'int32', True)\n"
+
+
+def test_a_cache_hit_on_one_host_is_no_false_alarm(notebook, tmp_path):
+    notebook.run(f"""%%tpu
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_compilation_cache_dir", f"{tmp_path}/{{me}}")
+from jax.experimental.compilation_cache import compilation_cache
+compilation_cache.reset_cache()
+for scope in "ab":
+    def named(a):
+        with jax.named_scope(scope):
+            return a.sum()
+    float(jax.jit(named)(x))
+jax.config.update("jax_compilation_cache_dir", None)""")
+    assert any((tmp_path / "0").iterdir())  # only host 0 writes, so only it hits
+
+
+def test_a_halted_core_needs_a_restart_and_libtpus_log_is_quoted(notebook, tmp_path):
+    notebook.run(f"%tpu os.environ['TPU_LOG_DIR'] = '{tmp_path}'\n%tpu_restart")
+    cell = notebook.fail(f"""%%tpu
+if me == 1:
+    open(f"{tmp_path}/tpu_driver.ERROR.{{os.getpid()}}", "w").write("E1228 bounds check")
+    raise jax.errors.JaxRuntimeError("INTERNAL: Core halted unexpectedly")
+time.sleep(600)""")
+    assert (
+        "core on host 1 has halted" in cell.stderr and "libtpu: E1228 bounds check" in cell.stderr
+    )
+    assert "did not run" in notebook.fail("%tpu 1").error
+    assert notebook.run("%tpu_restart\n%tpu float(total(x))").text.endswith("32640.0\n")

@@ -192,8 +192,10 @@ def test_a_killed_node_is_replaced_by_a_restart():
         assert held.run("import jax; jax.device_count()").hosts[1].value == "8"
 
 
-def test_a_jax_that_defeats_the_guard_is_warned_of_once(notebook):
-    notebook.run(f"%tpu_slice 1x1 v5e --env PYTHONPATH={STANDINS / 'unhookable_jax'}")
+def test_an_untested_jax_that_defeats_the_guard_is_warned_of_once(notebook):
+    moved = "--env MOVED_NAME=jax._src.interpreters.pxla: --env MOVED_VERSION=1.0.0"
+    cell = notebook.run(f"%tpu_slice 1x1 v5e --env PYTHONPATH={STANDINS / 'moved_name'} {moved}")
+    assert cell.text.count("JAX 1.0.0 is untested") == 1
     assert "hides its launches" in notebook.run("%tpu import jax").stderr
     cell = notebook.fail("%%tpu --timeout 1\nwhile True: jax.numpy.ones(1) + 1")
     assert cell.text.strip() == "CellError: Timed out after 1 s. Stopped on host 0."

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import OLDEST_PYTHON, STANDINS, free_port
+from tests.helpers import IMAGE, OLDEST_PYTHON, STANDINS, free_port
 from tpunb import parse_shape
 from tpunb.clusters.ray_api import RayApi
 from tpunb.sweeper import Sweeper, new_mark
@@ -41,13 +41,14 @@ class ExternalCluster:
 
 
 @contextlib.contextmanager
-def external_cluster(python, hosts):
+def external_cluster(python, hosts, **settings):
     if not Path(python).exists():
-        pytest.skip("no Python 3.10 with Ray 2.55; `make test` installs one if it can")
+        pytest.skip(f"no {python}; `make test` installs it if it can")
     folder, mark, port = tempfile.mkdtemp(dir="/tmp"), new_mark(), free_port()
     sweeper, token = Sweeper(mark, folder), secrets.token_hex()
     env = {**os.environ, mark: "1", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
     env.update(RAY_TMPDIR=folder, TMPDIR=folder, PATH=f"{Path(python).parent}:{env['PATH']}")
+    env.update(settings, PYTHONPATH="")
     command = [python, STANDINS / "ray_cluster.py", folder, str(port), json.dumps(hosts)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
@@ -78,4 +79,13 @@ def newest():
 @pytest.fixture(scope="module")
 def oldest():
     with external_cluster(OLDEST_PYTHON, slice_hosts("old", "4x4 v6e")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def image():
+    index = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(IMAGE / "wheels"), "PIP_NO_COMPILE": "0"}
+    with external_cluster(
+        IMAGE / "bin/python", slice_hosts("image", "4x4 v6e"), **index
+    ) as cluster:
         yield cluster

@@ -5,17 +5,12 @@ import os
 import pytest
 
 import tpunb
-from tests.helpers import PRELUDE, Notebook, eventually, execute_tutorial
+from tests.core import check_core, check_first_tutorial
+from tests.helpers import Notebook, eventually
 
 
 def test_the_first_tutorial_runs_unchanged(oldest, tmp_path):
-    cells = execute_tutorial(
-        "01_first_slice.ipynb", tmp_path, {**os.environ, "TPUNB_CLUSTER": oldest.url}
-    )
-    text = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
-    losses = [float(line.split()[-1]) for line in text.splitlines() if line.startswith("step")]
-    assert "16 devices in all\n" in text and oldest.url in text and "Gloo" not in text
-    assert len(losses) == 6 and losses[-1] < losses[0] / 10
+    check_first_tutorial(oldest.url, tmp_path)
 
 
 def test_bundles_follow_worker_ids_and_a_timeout_leaves_nothing_pending(oldest):
@@ -38,20 +33,10 @@ def test_bundles_follow_worker_ids_and_a_timeout_leaves_nothing_pending(oldest):
     assert eventually(lambda: not oldest.groups())
 
 
-def test_the_guard_and_a_restart_work(oldest):
+def test_the_core_works(oldest):
     with tpunb.connect(oldest.url) as cluster:
         held = cluster.reserve("4x4 v6e", name="shared")  # the next test releases it
-        held.run(PRELUDE.partition("\n")[2])
-        held.run(
-            "key = jax.random.key(1); weak = jax.numpy.asarray(1.0); total = jax.jit(lambda a: a.sum()); total(x)"
-        )
-        with pytest.raises(tpunb.CellError, match=r"hosts 0-3 after the step with n = \d+ \("):
-            held.run("for n in range(10**9): last = total(x)", timeout=0.5)
-        with pytest.raises(tpunb.OutOfStepError):
-            held.run("stray = total(x)", hosts=1)
-        assert list(held.restart(on_stage=lambda *_: None).lost) == ["stray"]
-        code = "float(total(x) + last), weak.weak_type, jax.random.key_data(key).tolist()"
-        assert held.run(code).hosts[2].value == "(65280.0, True, [0, 1])"
+        check_core(held)
         assert eventually(lambda: held.metrics()[0]["live_array_bytes"])
 
 

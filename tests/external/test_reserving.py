@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import tpunb
-from tests.helpers import Notebook, eventually, free_port
+from tests.helpers import REPO, Notebook, eventually, free_port
 from tpunb.client import job, registry
 from tpunb.clusters.emulator.record import read_record
 
@@ -141,3 +141,16 @@ def test_a_tpu_host_whose_runtime_fails_never_falls_back_to_the_cpu(cluster):
         tpunb.ReservationError, match=r"(?s)failed on worker 0 of real.*backend 'tpu'"
     ):
         cluster.reserve("1x1 v6e")
+
+
+def test_a_slice_is_reserved_without_rays_private_and_alpha_names(newest):
+    code = f"""
+import asyncio, sys, ray._private.state, ray.util.tpu
+sys.path.insert(0, {str(REPO)!r})
+from tpunb import parse_shape
+from tpunb.driver.reserve import Demand, Reservation
+del ray._private.state.available_resources_per_node, ray.util.tpu.slice_placement_group
+asyncio.run(Reservation(Demand(parse_shape("{PAIR}"), 1, "job", "ada")).acquire(print))"""
+    with other_work(newest, code) as job_id:
+        assert newest.api.logs(job_id).count("tpunb: With this Ray") == 2
+        assert sorted(len(group["bundles"]) for group in newest.groups()) == [1, 2]

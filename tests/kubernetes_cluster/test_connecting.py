@@ -190,8 +190,10 @@ def test_the_doctor_finds_faults(kube):
         [tpunb.parse_shape("4x8 v6e")], manifest.ClusterOptions(name="odd", namespace="ml")
     )
     cluster["spec"]["workerGroupSpecs"][0]["numOfHosts"] = 4
+    del cluster["spec"]["authOptions"]  # as an old CRD would
     kube.apply(cluster)
     report = tpunb_command("doctor", "ml/odd").stdout
     kube.call("DELETE", f"{CLUSTERS}/odd")
     assert "✗ Group v6e-4x8: its numOfHosts is 4, and 4x8 v6e needs 8" in report
-    assert "No KubeRay operator" in report
+    assert "✗ Operator: KubeRay has ignored authOptions, as versions before 1.5.1 do" in report
+    assert "! Bucket: none is set up" in report and "No KubeRay operator" in report

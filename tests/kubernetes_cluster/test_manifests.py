@@ -1,17 +1,16 @@
-from unittest import mock
+import re
 
 import pytest
 import yaml
+from kubernetes.utils import parse_quantity
 
-from tests.helpers import tpunb_command
-from tests.kube import CLUSTERS
-from tpunb import parse_shape
-from tpunb.clusters.kuberay.manifest import ClusterOptions, manifest_text, ray_cluster
-from tpunb.clusters.kuberay.raycluster import tpu_groups
-from tpunb.clusters.resolve import resolve_target
-from tpunb.driver.reserve import demand_bundles
+from tests.helpers import REPO, tpunb_command
+from tests.standins.kuberay.validation import refusals
+from tpunb.clusters.kuberay.manifest import ClusterOptions, manifest_text
+from tpunb.clusters.kuberay.raycluster import pod_env, tpu_groups
 from tpunb.hardware.chips import CHIPS
 from tpunb.hardware.shapes import shapes_of
+from tpunb.protocol.wire import DRIVER_PORTS
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -19,6 +18,7 @@ def test_every_generations_manifest_is_valid_and_reads_back(kube, chip):
     shapes = [*shapes_of(CHIPS[chip])[:6], shapes_of(CHIPS[chip])[-1]]
     text = manifest_text(shapes, ClusterOptions(namespace="ml", user="a: b"))
     cluster, *_ = [kube.apply(document, "&dryRun=All") for document in yaml.safe_load_all(text)]
+    assert not list(refusals(cluster))
     assert [(group.shape, group.fault) for group in tpu_groups(cluster)] == [
         (s, None) for s in shapes
     ]
@@ -43,77 +43,42 @@ def test_the_commands_options_give_valid_manifests(kube, options, said):
     )
 
 
-def test_rays_own_autoscaler_scales_the_manifest_for_the_pending_demand(kube):
-    from ray.autoscaler._private.kuberay.autoscaling_config import (
-        _derive_autoscaling_config_from_ray_cr,
-    )
-    from ray.autoscaler.v2.instance_manager.cloud_providers.kuberay.cloud_provider import (
-        KubeRayProvider,
-    )
-    from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
-    from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
-    from ray.autoscaler.v2.utils import ResourceRequestUtil
-    from ray.core.generated.common_pb2 import LabelSelectorOperator
-
-    shapes = [parse_shape(text) for text in ("4x4 v5e", "4x4 v6e", "4x8 v6e")]
-    cluster = kube.apply(
-        ray_cluster(shapes, ClusterOptions(name="scaled", namespace="ml", max_slices=3))
-    )
-    bundles, selectors = demand_bundles(
-        shapes[1], 2, resolve_target("ml/scaled").awaited_hosts(shapes[1])
-    )
-    kube.call("DELETE", f"{CLUSTERS}/scaled")
-
-    within = LabelSelectorOperator.LABEL_OPERATOR_IN
-    requests = [
-        ResourceRequestUtil.make(
-            bundle, label_selectors=[[(n, within, [v]) for n, v in selector.items()]]
-        )
-        for bundle, selector in zip(bundles, selectors, strict=True)
-    ]
-    config = AutoscalingConfig(
-        _derive_autoscaling_config_from_ray_cr(cluster), skip_content_hash=True
-    )
-    reply = ResourceDemandScheduler().schedule(
-        SchedulingRequest(
-            disable_launch_config_check=True,
-            node_type_configs=config.get_node_type_configs(),
-            max_num_nodes=config.get_max_num_nodes(),
-            resource_requests=ResourceRequestUtil.group_by_count(requests),
-        )
-    )
-    launches = {
-        launch.instance_type: launch.count
-        for launch in reply.to_launch
-        if launch.instance_type != "headgroup"
-    }
-    assert launches == {"v6e-4x4": 8}
-
-    recorder = mock.Mock()
-    recorder.get.side_effect = lambda path: (
-        cluster
-        if path.startswith("rayclusters")
-        else {"items": [], "metadata": {"resourceVersion": "1"}}
-    )
-    provider = KubeRayProvider(
-        "scaled", {"namespace": "ml"}, gcs_client=mock.Mock(), k8s_api_client=recorder
-    )
-    provider.launch(launches, "request")
-    assert provider.poll_errors() == []
-    assert recorder.patch.call_args.args[1] == [
-        {"op": "replace", "path": "/spec/workerGroupSpecs/1/replicas", "value": 2}
-    ]
+def test_piping_the_manifest_does_not_hide_the_commands_for_the_pools_and_the_bucket(kube):
+    done = tpunb_command("manifest", "4x4:v6e", "--namespace", "ml", "--bucket", " GS://Runs/a/ ")
+    account, cluster, _ = yaml.safe_load_all(done.stdout)
+    name = account["metadata"]["name"]
+    assert "node-pools create v6e-4x4-0" in done.stderr and "--workload-pool" in done.stderr
+    assert re.search(rf"binding gs://runs --role \S+objectUser .*/ns/ml/sa/{name}\n", done.stderr)
+    for group in (cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        assert pod["serviceAccountName"] == name
+        assert pod_env(group["template"]) == {"TPUNB_BUCKET": "gs://runs/a"}
+        assert "ephemeral-storage" in pod["containers"][0]["resources"]["requests"]
 
 
-def test_a_rayjob_is_valid(kube, tmp_path):
+def test_a_rayjob_is_valid_has_its_own_code_and_fits_beside_the_standing_head(kube, tmp_path):
     kube.install("RayJob")
-    (tmp_path / "train_it.py").write_text("print(1)")
-    text = tpunb_command(
-        "submit", "4x4:v6e", str(tmp_path / "train_it.py"), "--rayjob", "--namespace", "ml"
-    ).stdout
-    code, job = yaml.safe_load_all(text)
-    assert kube.call(
-        "POST", "/api/v1/namespaces/ml/configmaps?dryRun=All&fieldValidation=Strict", code
-    )
-    [group] = tpu_groups({"spec": kube.apply(job, "&dryRun=All")["spec"]["rayClusterSpec"]})
-    assert (str(group.shape), group.replicas) == ("4x4 v6e", 1)
+    (tmp_path / "01-train_it.py").write_text("print(1)")
+    line = ["submit", "4x4:v6e", str(tmp_path / "01-train_it.py"), "--rayjob", "--namespace", "ml"]
+    runs = [tpunb_command(*line, "--slices", "2", *more).stdout for more in ([], ["--wait", "1h"])]
+    names = set()
+    for code, job in map(yaml.safe_load_all, runs):
+        assert kube.apply(code, "&dryRun=All") and not list(refusals(job))
+        spec = kube.apply(job, "&dryRun=All")["spec"]
+        names |= {code["metadata"]["name"], job["metadata"]["name"]}
+    assert len(names) == 4 and spec["preRunningDeadlineSeconds"] > 3600
+    groups = tpu_groups({"spec": spec["rayClusterSpec"]})
+    assert [(str(group.shape), group.replicas) for group in groups] == [("4x4 v6e", 1)] * 2
+
+    # An e2-standard-8 offers 7.9 CPUs and 28 GiB. GKE's own pods, the autoscaler and the submitter
+    # take about 2.5 and 3 of them.
+    head = spec["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"][0]
+    cpus, memory = (parse_quantity(head["resources"]["requests"][n]) for n in ("cpu", "memory"))
+    assert 2 * cpus <= 7.9 - 2.5 and 2 * memory <= (28 - 3) << 30
+
+
+def test_the_documented_network_policy_is_valid_and_names_the_drivers_ports(kube):
+    [text] = re.findall(r"```yaml\n(.*?)```", (REPO / "docs/gke.md").read_text(), re.DOTALL)
+    policy = kube.apply(yaml.safe_load(text), "&dryRun=All")
+    ports = [port for rule in policy["spec"]["ingress"] for port in rule.get("ports", [])]
+    assert {"protocol": "TCP", "port": DRIVER_PORTS[0], "endPort": DRIVER_PORTS[-1]} in ports

@@ -6,6 +6,7 @@ import pytest
 
 import tpunb
 from tests.helpers import Notebook, eventually, is_gone, tpunb_command
+from tpunb.clusters.emulator import progress
 from tpunb.clusters.emulator.record import read_record
 
 
@@ -66,3 +67,22 @@ def test_two_notebooks_starting_together_share_one_emulator_on_loopback():
     for notebook in notebooks:
         notebook.run("%tpu_release")
         notebook.close()
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("sys.modules['ray.cluster_utils'] = None", r"did not start.\n.*ray.cluster_utils.*\n.*tested with Ray"),
+        ("os.fork = lambda fork=os.fork: fork() or time.sleep(600)", r"no progress for 1 s at: Starting the emulator"),
+    ],
+)  # fmt: skip
+def test_a_start_that_fails_or_stalls_says_so_plainly(fault, said, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os, sys, time\nif 'tpunb.clusters.emulator' in sys.orig_argv: {fault}"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    if "sleep" in fault:
+        monkeypatch.setattr(progress, "STALLED_S", 1)
+    with pytest.raises(tpunb.ClusterError, match=said) as raised:
+        tpunb.connect("local").reserve("1x1 v5e")
+    assert "Traceback" not in str(raised.value)

@@ -23,11 +23,13 @@ cluster.add_node(
     dashboard_port=int(port),
     dashboard_agent_listen_port=0,
 )
-for host in json.loads(hosts):
+for number, host in enumerate(json.loads(hosts)):
     assert {"TPU_NAME", "TPU_WORKER_ID", "TPU_ACCELERATOR_TYPE", "TPU_TOPOLOGY"} <= host[
         "env"
     ].keys()
     with mock.patch.dict(os.environ, host["env"]):
-        cluster.add_node(num_cpus=0, resources={"TPU": host["tpus"]})
+        cluster.add_node(
+            num_cpus=0, resources={"TPU": host["tpus"]}, runtime_env_dir_name=f"resources-{number}"
+        )
 print("ready", flush=True)
 sys.stdin.read()

@@ -9,6 +9,7 @@ import jax
 import pytest
 from jax._src import core, pjit
 
+from tests.standins.flax_nnx import sitecustomize as flax_nnx
 from tpunb import parse_shape
 from tpunb.fit_child import devices, eager, sizes
 from tpunb.fit_child.outcome import classify, try_cell
@@ -87,7 +88,7 @@ def bound(source, shape="4x4 v6e"):
 @pytest.mark.parametrize(("source", "size"), CELLS.values(), ids=CELLS)
 def test_a_cell_gets_its_lower_bound(source, size):
     if "flax" in source:
-        pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind the newest JAX
+        flax_nnx.mend()
     found = bound(source)
     assert (found["verdict"], found["warnings"]) == ("not ruled out", []), found.get("detail")
     assert size <= found["lower_bound"] <= size + 8  # a key

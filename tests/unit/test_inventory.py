@@ -70,3 +70,9 @@ def test_a_shape_that_is_not_there_lists_what_is():
         chosen(hosts("a", "2x2x2 v4"), "2x2 v6e")
     with pytest.raises(ReservationError, match="no TPU slices at all"):
         chosen([Node("head", "127.0.0.1", {}, 0)], "2x2 v6e")
+
+
+def test_nodes_that_can_never_form_a_slice_say_why():
+    [twice] = find_slices(hosts("a", "4x4 v6e") * 2)
+    [halved] = find_slices(hosts("a", "2x2x2 v7x", range(4), tpus=2))
+    assert "two slices at once" in twice.state and "Ray nodes of 2 chips" in halved.state

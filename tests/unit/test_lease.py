@@ -7,10 +7,17 @@ def test_a_driver_that_nobody_reaches_ends_after_a_minute():
     assert lease.expiry(60) == "nobody connected in 60 s"
 
 
-def test_waiting_for_a_slice_is_not_idle_but_needs_its_holder():
+def test_waiting_for_a_slice_is_not_idle_and_outlasts_an_outage():
     lease = Lease(last_client=5000, asked=True, idle_limit_s=60)
-    assert lease.expiry(5001) is None
-    assert lease.expiry(5010) == "its holder left while reserving"
+    assert lease.expiry(5899) is None
+    assert lease.expiry(5900) == "its holder was away for 15 min while reserving"
+
+
+def test_a_slice_that_came_while_its_holder_was_away_waits_no_longer_for_it():
+    lease = Lease(last_client=0, asked=True, held_since=800)
+    assert (lease.expiry(899), bool(lease.expiry(900))) == (None, True)
+    lease.note_client(850)
+    assert lease.expiry(4000) is None
 
 
 def test_a_held_slice_outlives_its_client_until_the_idle_limit():

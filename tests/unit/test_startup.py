@@ -2,13 +2,15 @@ import dataclasses
 import errno
 import os
 
+import jax
 import pytest
 
 from tpunb import ReservationError
 from tpunb.driver.seats import packages_to_install
-from tpunb.host import chip_files
+from tpunb.host import chip_files, libtpu_log
 from tpunb.host.actor import HostFacts
 from tpunb.host.startup import DeviceReport, KernelPlan, check_devices, kernel_environment
+from tpunb.protocol.versions import jax_warning
 
 PLAN = KernelPlan(
     rank=1,
@@ -62,11 +64,36 @@ def test_a_tpu_host_must_have_exactly_its_devices(fault):
         check_devices(PLAN, dataclasses.replace(REPORT, **fault), emulated=False)
 
 
-def test_only_real_hosts_install_what_they_lack():
-    lacking = [HostFacts(False, ["jax", "libtpu"]), HostFacts(False, ["ipykernel"])]
-    assert packages_to_install(lacking) == ["ipykernel", "jax[tpu]"]
-    with pytest.raises(ReservationError, match="emulated hosts lack jax"):
-        packages_to_install([HostFacts(True, ["jax"])])
+@pytest.mark.parametrize(
+    ("facts", "packages"),
+    [
+        (HostFacts(False, ["jax", "libtpu"]), ["jax[tpu]>=0.6.2,<0.13"]),
+        (HostFacts(False, ["libtpu"], "0.9.1"), ["jax[tpu]==0.9.1"]),
+        (HostFacts(True, ["jax", "ipykernel"]), ["ipykernel>=6.29,<8", "jax>=0.6.2,<0.13"]),
+        (HostFacts(False, [], "0.9.1"), []),
+    ],
+)
+def test_hosts_get_what_they_lack_within_bounds(facts, packages):
+    assert packages_to_install([facts]) == packages
+
+
+def test_only_an_untested_or_mixed_jax_is_warned_of():
+    assert not any(
+        jax_warning([v]) for v in ("0.6.2", "0.12.0.1", "0.11.1.dev20260101", jax.__version__)
+    )
+    assert all("untested" in jax_warning([v, v]) for v in ("0.5.2", "0.13.0", "1.0.0"))
+    assert "different versions of JAX: 0.10.0, 0.10.2" in jax_warning(["0.10.2", "0.10.0"])
+
+
+def test_the_last_errors_of_this_process_are_read_from_libtpus_logs(tmp_path):
+    error = "E1228 04:00:01.000000  7 continuator.cc:1] Core halted unexpectedly"
+    (tmp_path / "tpu_driver.host.log.INFO.20261228.7").write_bytes(
+        b"I1228 \xff fine\n" + error.encode()
+    )
+    (tmp_path / "tpu_driver.host.log.ERROR.20261228.7").write_text(error)
+    (tmp_path / "tpu_driver.host.log.ERROR.20261227.17").write_text("E1227 an earlier kernel's")
+    assert libtpu_log.last_errors(str(tmp_path), 7) == f"libtpu: {error}"
+    assert libtpu_log.last_errors(None, 7) == libtpu_log.last_errors("disabled", 7) == ""
 
 
 def test_only_googles_vfio_groups_are_chips(tmp_path):
@@ -79,10 +106,11 @@ def test_only_googles_vfio_groups_are_chips(tmp_path):
     assert chip_files.tpu_device_files(tmp_path) == [tmp_path / "dev/vfio/0"]
 
 
-def test_busy_chips_are_waited_for(tmp_path, monkeypatch):
-    chip = tmp_path / "0"
+@pytest.mark.parametrize(("name", "error"), [("0", errno.EBUSY), ("accel0", errno.EPERM)])
+def test_busy_chips_are_waited_for(name, error, tmp_path, monkeypatch):
+    chip = tmp_path / name
     chip.touch()
-    real_open, busy = os.open, [errno.EBUSY] * 4
+    real_open, busy = os.open, [error] * 4
 
     def open_like_vfio(*arguments):
         if busy:

@@ -66,7 +66,19 @@ def test_only_a_collectives_opcode_counts():
       %ar = (f32[8]{0:T(256)}, u32[]) all-reduce-start(%p), to_apply=%add, metadata={op_name="jit(f)/sum"}
       %done = f32[8]{0} all-reduce-done(%ar)
       %x = f32[] add(%all-reduce.1, %b), metadata={op_name="all-gather"}"""
-    assert find_collectives(hlo) == ["all-reduce (f32[8]{0:T(256)}, u32[]) ['jit(f)/sum']"]
+    assert find_collectives(hlo) == ["all-reduce (f32[8]{0:T(256)}, u32[]) "]
+
+
+def test_a_programs_collectives_differ_by_what_they_do_and_not_by_their_names():
+    def found(name, opcode):
+        return find_collectives(
+            f"%region_{name} (a: f32[], b: f32[]) -> f32[] {{\n  %a = f32[] parameter(0)\n"
+            f'  ROOT %{name}.2 = f32[] {opcode}(%a, %b), metadata={{op_name="{name}"}}\n}}\n\n'
+            f"ENTRY %main (p: f32[]) -> f32[] {{\n"
+            f'  ROOT %{name} = f32[] all-reduce(%p), to_apply=%region_{name}, metadata={{op_name="{name}"}}\n}}'
+        )
+
+    assert found("scope", "add") == found("other", "add") != found("scope", "maximum")
 
 
 @pytest.mark.parametrize("python", [sys.executable, OLDEST_PYTHON], ids=["this", "oldest"])

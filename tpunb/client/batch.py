@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import base64
 import io
-import json
 import secrets
 import time
 import zipfile
@@ -62,45 +60,14 @@ class Submission:
 
     def as_rayjob(self, **typed: Any) -> str:
         """With a cluster of its own. The code travels in a ConfigMap."""
-        from tpunb.clusters.kuberay import manifest
+        from tpunb.clusters.kuberay import rayjob
+        from tpunb.clusters.kuberay.options import ClusterOptions
 
-        options = manifest.ClusterOptions(
-            **{
-                "name": slug(self.file.stem, 30).replace("_", "-") or "job",
-                **typed,
-                "max_slices": self.slices,
-            }
-        )
+        given = {"name": rayjob.name_for(self.file.stem), **typed, "max_slices": self.slices}
+        options = ClusterOptions(**given)
         self.reserve.awaited = m.AwaitedHosts(chips_per_host=self.shape.chips_per_host, selector={})
         package = self._package(f"{settings.owner()} ({options.name})", _MAX_CONFIG_MAP_BYTES)
-        spec = manifest.ray_cluster([self.shape], options)["spec"]
-        del spec["enableInTreeAutoscaling"], spec["autoscalerOptions"]
-        spec["workerGroupSpecs"][0].update(replicas=self.slices, minReplicas=self.slices)
-        for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
-            pod = group["template"]["spec"]
-            pod["volumes"] = [{"name": "code", "configMap": {"name": options.name}}]
-            pod["containers"][0]["volumeMounts"] = [{"name": "code", "mountPath": "/tpunb"}]
-        metadata = {"name": options.name, "namespace": options.namespace}
-        code = {"job.zip": base64.b64encode(package).decode()}
-        rayjob = {
-            "entrypoint": _ENTRYPOINT,
-            "runtimeEnvYAML": json.dumps({"working_dir": "file:///tpunb/job.zip"}),
-            "shutdownAfterJobFinishes": True,
-            "rayClusterSpec": spec,
-        }
-        queue = {"labels": {manifest.QUEUE_LABEL: options.queue}} if options.queue else {}
-        documents = [
-            {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "binaryData": code},
-            {
-                "apiVersion": "ray.io/v1",
-                "kind": "RayJob",
-                "metadata": {**metadata, **queue},
-                "spec": rayjob,
-            },
-        ]
-        return manifest.as_yaml(
-            ["Too large for kubectl apply. Use: kubectl create -f -"], documents
-        )
+        return rayjob.rayjob_text(self.shape, options, _ENTRYPOINT, package, self.reserve.wait_s)
 
     def _package(self, holder: str, most_bytes: int) -> bytes:
         """tpunb's cluster side, the plan, and the file's folder as %tpu_sync would ship it."""

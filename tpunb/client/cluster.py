@@ -32,7 +32,9 @@ from tpunb.errors import ReservationError, TpunbError, stopped
 from tpunb.hardware.inventory import ClusterSlice, find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
+from tpunb.protocol import AWAY_S
 from tpunb.protocol import messages as m
+from tpunb.units import format_duration
 
 _DRIVER_STAGE = "Starting the slice's driver"
 
@@ -125,10 +127,9 @@ class Cluster:
                 print(f"tpunb: {held.caveat}", file=sys.stderr)
             return held
         except BaseException as error:
-            if new:
-                self._abandon(new)
+            outcome = self._abandon(new) if new else ""
             if isinstance(error, KeyboardInterrupt):
-                raise stopped(f"Stopped.{' Nothing is held.' if new else ''}") from None
+                raise stopped(f"Stopped. {outcome}".strip()) from None
             raise
 
     def driver(
@@ -270,10 +271,11 @@ class Cluster:
             held = self._attached[record.name] = kind(self._target, record, url)
         return held
 
-    def _abandon(self, record: SliceRecord) -> None:
-        # If the cluster cannot be reached now, the driver ends itself for want of a client.
+    def _abandon(self, record: SliceRecord) -> str:
         with contextlib.suppress(TpunbError):
             self._end(record)
+            return "Nothing is held."
+        return f"The cluster cannot be reached, and drops the request in {format_duration(AWAY_S)}."
 
     def _end(self, record: SliceRecord) -> None:
         held = self._attached.pop(record.name, None)

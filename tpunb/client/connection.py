@@ -18,8 +18,9 @@ from tpunb.client import job
 from tpunb.client.registry import SliceRecord
 from tpunb.clusters.io_thread import io_loop
 from tpunb.errors import ClusterError, TpunbError, error_named
+from tpunb.protocol import AWAY_S, wire
 from tpunb.protocol import messages as m
-from tpunb.protocol import wire
+from tpunb.units import format_duration
 
 _RECONNECT_S = 60
 _HEARTBEAT_S = 20
@@ -40,6 +41,7 @@ class Call:
     def __init__(self, body: m.RequestBody, request_id: str | None = None) -> None:
         self.id = request_id or uuid.uuid4().hex
         self.is_cell = isinstance(body, m.Run | m.Join)
+        self.is_wait = isinstance(body, m.Reserve | m.Restart)  # it may have queued for hours
         self.data = wire.encode(m.Request(id=self.id, body=body))
         # Kept apart from the events, so that a KeyboardInterrupt cannot lose it.
         self._outcome: m.Reply | TpunbError | None = None
@@ -188,8 +190,7 @@ class Connection:
             **self.headers(),
             **({} if self._next_seq is None else {wire.NEXT_SEQ_HEADER: str(self._next_seq)}),
         }
-        deadline = time.monotonic() + _RECONNECT_S
-        warned = False
+        dropped_at, warned = time.monotonic(), False
         while True:
             try:
                 heartbeat = _HEARTBEAT_S if self._channel == wire.CONTROL else None
@@ -205,9 +206,10 @@ class Connection:
             except (aiohttp.ClientError, OSError, TimeoutError):
                 pass
             self.ended = await asyncio.to_thread(self._diagnose)
-            if self.ended or time.monotonic() > deadline:
+            patience_s = AWAY_S if any(c.is_wait for c in self._calls.values()) else _RECONNECT_S
+            if self.ended or time.monotonic() > dropped_at + patience_s:
                 raise self.ended or ClusterError(
-                    f"No contact with the slice's driver for {_RECONNECT_S} s.",
+                    f"No contact with the slice's driver for {format_duration(patience_s)}.",
                     "The slice may still be held, and a cell may still be running on it. "
                     "Check the network, then try again.",
                 )

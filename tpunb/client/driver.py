@@ -14,7 +14,7 @@ from tpunb.client.results import CellResult
 from tpunb.client.stages import print_long_waits
 from tpunb.clusters.slice_jobs import want_metadata
 from tpunb.clusters.target import OnStage
-from tpunb.errors import ReservationError
+from tpunb.errors import ClusterError, ReservationError
 from tpunb.hardware.inventory import find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
@@ -56,7 +56,7 @@ class Driver(Remote):
                 want_metadata(self.job_id, wanted, slices),
             )
         undo_growth(self._target)  # of what an earlier cell had asked for already
-        while progress := self._target.hosts_on_their_way(wanted):
+        while progress := self._hosts_on_their_way(wanted):
             if time.monotonic() > deadline:
                 raise ReservationError(
                     f"No {wanted} came up in {format_duration(wait_s)}: {progress}.",
@@ -78,6 +78,12 @@ class Driver(Remote):
             self._record.serve_port = port
             registry.update(self._record)
         return result
+
+    def _hosts_on_their_way(self, shape: Shape) -> str | None:
+        try:
+            return self._target.hosts_on_their_way(shape)
+        except ClusterError as error:  # offline for now; the request stands
+            return str(error).splitlines()[0]
 
     def _count_free(self, shape: Shape) -> int:
         api = self._target.api()

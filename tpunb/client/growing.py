@@ -9,6 +9,7 @@ import time
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import ClusterError, TpunbError
 from tpunb.hardware.shapes import Shape
+from tpunb.protocol import FREE_SLICE_STAGE
 
 _LOOK_S = 2
 
@@ -20,11 +21,11 @@ def watch_growth(target: Target, shape: Shape, on_stage: OnStage) -> OnStage:
 
     def watch(name: str, detail: str) -> None:
         nonlocal progress, look_at
-        if name.startswith("Waiting") and time.monotonic() > look_at:
+        if name == FREE_SLICE_STAGE and time.monotonic() > look_at:
             with contextlib.suppress(ClusterError):  # the wait itself goes on
                 progress = target.hosts_on_their_way(shape)
             look_at = time.monotonic() + _LOOK_S
-        if name.startswith("Waiting") and progress:
+        if name == FREE_SLICE_STAGE and progress:
             name, detail = "Waiting for new hosts", progress
         on_stage(name, detail)
 

@@ -28,6 +28,7 @@ Tick = Callable[[], None]
 _CLUSTER_SIDE = (
     "__init__.py",
     "errors.py",
+    "fallback.py",
     "hostsets.py",
     "memory.py",
     "sweeper.py",
@@ -39,7 +40,7 @@ _CLUSTER_SIDE = (
     "protocol/*.py",
 )
 _POLL_S = 0.1
-_START_S = 180
+_START_S = 900  # as long as Ray lets a job be pending
 _END_S = 15
 _PROBE_S = 5
 

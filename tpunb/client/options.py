@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from tpunb.client.requirements import install_request
 from tpunb.errors import TpunbError
+from tpunb.protocol import SET_BY_TPUNB
 from tpunb.protocol import messages as m
 from tpunb.units import parse_duration
 
@@ -17,10 +18,6 @@ Env = Mapping[str, str] | Iterable[str] | str
 
 MAX_SLICES = 256
 _MAX_ENV_BYTES = 100_000  # Linux refuses a single variable over 128 KiB
-_SET_BY_TPUNB = re.compile(
-    r"JAX_PLATFORMS|JAX_NUM_CPU_DEVICES|TPU_WORKER_(ID|HOSTNAMES)|TPU_SKIP_MDS_QUERY"
-    r"|MEGASCALE_(NUM_SLICES|SLICE_ID|COORDINATOR_ADDRESS)"
-)
 
 
 def reserve_request(
@@ -79,5 +76,5 @@ def _read_item(item: str) -> tuple[str, str]:
 def _check_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise TpunbError("--env takes NAME or NAME=VALUE.", "A name has letters, digits and _.")
-    if _SET_BY_TPUNB.fullmatch(name):
+    if SET_BY_TPUNB.fullmatch(name):
         raise TpunbError(f"tpunb sets {name} itself, for each host.", "Leave it out of --env.")

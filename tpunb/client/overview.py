@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from tpunb.client.cluster import Cluster, Holding
 from tpunb.client.slice import Slice
-from tpunb.protocol.messages import Restored
 from tpunb.units import format_bytes, format_duration, plural
-
-_MOST_NAMES = 30
 
 
 def describe_slice(held: Slice) -> str:
@@ -26,20 +23,6 @@ def describe_slice(held: Slice) -> str:
         f"It is held as {held.name} until %tpu_release, or {idle} idle."
         + (f"\nWarning: {held.caveat}" if held.caveat else "")
     )
-
-
-def describe_restored(restored: Restored) -> str:
-    names = ", ".join(restored.kept[:_MOST_NAMES] + ["…"] * (len(restored.kept) > _MOST_NAMES))
-    kept = (
-        f"Kept {plural(len(restored.kept), 'variable')}: {names}."
-        if names
-        else "No variable is kept."
-    )
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in sorted(restored.lost.items()):
-        by_reason.setdefault(reason, []).append(name)
-    lost = [f"  {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
-    return "\n".join([f"The kernels are fresh. {kept}", *(["Lost:", *lost] if lost else [])])
 
 
 def describe_cluster(cluster: Cluster, current: Slice | None = None) -> str:

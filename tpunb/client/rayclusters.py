@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tpunb.client.cluster import Cluster
-from tpunb.clusters.kuberay import manifest
+from tpunb.clusters.kuberay import gcloud, manifest
 from tpunb.clusters.kuberay.kube_api import RAYCLUSTERS, Conflict, Forbidden, KubeApi
 from tpunb.clusters.kuberay.login import Login
 from tpunb.clusters.kuberay.target import KubeRayTarget, target_name
@@ -34,16 +34,15 @@ def create(shapes: Sequence[Shape], context: str | None, confirm: Confirm, **typ
             f"{target} exists already.", "Connect to it, or give a --name."
         ) from None
     lines = [f"Created {target}. Its head takes a few minutes to start."]
-    for document in manifest.rbac(options):
+    for document in [*manifest.service_accounts(options), *manifest.rbac(options)]:
+        group = document["apiVersion"].rpartition("/")[0]
         try:
             kube.create(
-                f"{document['kind'].lower()}s.rbac.authorization.k8s.io",
-                options.namespace,
-                document,
+                f"{document['kind'].lower()}s.{group}".strip("."), options.namespace, document
             )
         except (Forbidden, Conflict) as error:
             lines.append(f"Its {document['kind']} was not made. {str(error).splitlines()[0]}")
-    return "\n".join([*lines, *manifest.setup_commands(shapes, options)])
+    return "\n".join([*lines, *gcloud.setup_commands(shapes, options)])
 
 
 def delete(typed: str, context: str | None, confirm: Confirm) -> str:

@@ -26,8 +26,8 @@ from tpunb.clusters.slice_jobs import live_slice_jobs
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import CellError, ClusterError, TpunbError, stopped
 from tpunb.hostsets import parse_hosts
+from tpunb.protocol import QUEUED_STEPS_STAGE, wire
 from tpunb.protocol import messages as m
-from tpunb.protocol import wire
 from tpunb.protocol.objects import Side
 from tpunb.units import MAX_DURATION_S, format_bytes, parse_duration
 
@@ -274,21 +274,25 @@ class Remote:
 
     def restart(self, *, clear: bool = False, on_stage: OnStage | None = None) -> m.Restored:
         """Fresh kernels on the same slice. Returns what was `kept`, and what was `lost` and why."""
-        call, is_waiting = Call(m.Restart(keep=not clear)), False
+        call, stage = Call(m.Restart(keep=not clear)), ""
 
         def watch(name: str, detail: str) -> None:
-            nonlocal is_waiting
-            is_waiting = name.startswith("Waiting")
-            report(name, detail)
+            nonlocal stage
+            report(stage := name, detail)
 
         report = self._watching(on_stage or print_long_waits())
         self._background = None
         try:
             status = follow_stages(self._control.send(call), watch)
         except KeyboardInterrupt:
-            if not is_waiting:
+            if not stage.startswith("Waiting"):
                 raise stopped("The restart goes on, and the next cell will wait for it.") from None
             self._control.ask(m.Interrupt(request=call.id), ANSWER_S)
+            if stage == QUEUED_STEPS_STAGE:
+                raise stopped(
+                    "Stopped, and nothing was restarted. If the next line is %tpu_restart again, "
+                    "it leaves out what is still being computed."
+                ) from None
             raise stopped("Stopped waiting for a slice. %tpu_restart tries again.") from None
         self._note(status)
         assert status.restored is not None

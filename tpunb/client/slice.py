@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,10 @@ from tpunb.client.options import Duration
 from tpunb.client.registry import SliceRecord
 from tpunb.client.remote import ANSWER_S, Remote
 from tpunb.clusters.target import OnStage, Target
+from tpunb.errors import ClusterError
 from tpunb.hardware.parsing import parse_shape
 from tpunb.protocol import messages as m
+from tpunb.protocol import versions
 from tpunb.units import parse_duration
 
 if TYPE_CHECKING:
@@ -63,7 +66,10 @@ class Slice(Remote):
     def _follow(self, request: m.Reserve, on_stage: OnStage) -> None:
         awaited = self._target.awaited_hosts(self.shape)
         super()._follow(request.model_copy(update={"awaited": awaited}), on_stage)
-        self.caveat = self._target.caveat(self.shape)
+        caveats = [versions.jax_warning(host.jax_version for host in self.hosts)]
+        with contextlib.suppress(ClusterError):  # no reason to give up what was waited for
+            caveats.append(self._target.caveat(self.shape))
+        self.caveat = " ".join(filter(None, caveats)) or None
 
     def _watching(self, on_stage: OnStage) -> OnStage:
         return watch_growth(self._target, self.shape, on_stage)

@@ -57,10 +57,16 @@ def print_long_waits() -> OnStage:
 
 
 def follow_stages(call: Call, on_stage: OnStage) -> Any:
-    stage = None
+    stage, trouble = None, ""
     for event in call.events():
         if isinstance(event, m.Stage):
             stage = event
-        if stage:
+        elif isinstance(event, m.Output):  # the connection's own remark, empty once it is back
+            trouble = "".join(
+                p.text for p in event.pieces if isinstance(p, m.Note) and not p.lasting
+            )
+        if trouble:
+            on_stage("Waiting for the network", trouble)
+        elif stage:
             on_stage(stage.name, stage.detail)
     return call.reply()

@@ -19,8 +19,8 @@ import requests.adapters
 
 from tpunb.errors import ClusterError, TpunbError
 from tpunb.hardware.inventory import OTHER_WORK, Node, holder_of_group, uses_tpus
+from tpunb.protocol.versions import OLDEST_RAY
 
-OLDEST_RAY = (2, 55)
 _TIMEOUT_S = (5, 30)  # to connect, to read
 _LIST_LIMIT = 10_000  # the default is 100
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")

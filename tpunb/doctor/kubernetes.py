@@ -6,16 +6,18 @@ from collections.abc import Iterator
 
 from tpunb.clusters.kuberay import raycluster
 from tpunb.clusters.kuberay.kube_api import RAYCLUSTERS
-from tpunb.clusters.kuberay.manifest import LEAST_RBAC
+from tpunb.clusters.kuberay.manifest import AUTOSCALER_ENV, LEAST_RBAC, accelerator_resource
 from tpunb.clusters.kuberay.raycluster import Group, Object
 from tpunb.clusters.kuberay.target import KubeRayTarget
 from tpunb.doctor.check import Check
 from tpunb.hardware.inventory import POD_TYPE_LABEL
+from tpunb.protocol import BUCKET_VARIABLE
 
 _WEBHOOK = (
     "GKE's Ray add-on brings it: gcloud container clusters update CLUSTER --location LOCATION "
     "--update-addons=RayOperator=ENABLED"
 )
+_APPLY_AGAIN = "Create the RayCluster again from what tpunb manifest prints."
 
 
 def check_kubernetes(target: KubeRayTarget) -> Iterator[Check]:
@@ -32,7 +34,13 @@ def check_kubernetes(target: KubeRayTarget) -> Iterator[Check]:
         yield Check("RBAC", "ok", "you may connect, scale and read events")
 
     cluster = target.read()
-    if cluster.get("status"):
+    selector = f"ray.io/cluster={target.cluster_name}"
+    pods = (
+        [] if ("list", "pods") in missing else kube.find("pods", namespace, labelSelector=selector)
+    )
+    if fault := raycluster.operator_fault(cluster, pods):
+        yield Check("Operator", "failed", fault)
+    elif cluster.get("status"):
         yield Check("Operator", "ok", f"it reports the cluster as {raycluster.state_of(cluster)}")
     groups = raycluster.tpu_groups(cluster)
     if not groups:
@@ -41,8 +49,8 @@ def check_kubernetes(target: KubeRayTarget) -> Iterator[Check]:
         )
     for group in groups:
         yield _check_group(cluster, group)
+    yield from _check_cluster(cluster)
     if ("list", "pods") not in missing:
-        pods = kube.find("pods", namespace, labelSelector=f"ray.io/cluster={target.cluster_name}")
         names = {group.name for group in groups}
         yield from _check_pods(
             [p for r in raycluster.find_replicas(pods) if r.group in names for p in r.pods]
@@ -51,6 +59,17 @@ def check_kubernetes(target: KubeRayTarget) -> Iterator[Check]:
 
 def _named(target: KubeRayTarget, verb: str, resource: str) -> str:
     return target.cluster_name if resource == RAYCLUSTERS and verb != "list" else ""
+
+
+def _check_cluster(cluster: Object) -> Iterator[Check]:
+    spec = cluster["spec"]
+    if BUCKET_VARIABLE not in raycluster.pod_env(spec["headGroupSpec"]["template"]):
+        text = "none is set up, and by default GKE's pods cannot write one, so no checkpoint."
+        yield Check("Bucket", "note", f"{text}\nAdd --bucket gs://NAME to tpunb manifest.")
+    given = {entry["name"] for entry in spec.get("autoscalerOptions", {}).get("env", [])}
+    if spec.get("enableInTreeAutoscaling") and not given.issuperset(AUTOSCALER_ENV):
+        text = "it deletes pods that have waited an hour, which loses their place in a queue."
+        yield Check("Autoscaler", "note", f"{text}\n{_APPLY_AGAIN}")
 
 
 def _check_group(cluster: Object, group: Group) -> Check:
@@ -66,6 +85,14 @@ def _check_group(cluster: Object, group: Group) -> Check:
         return Check(
             subject, "note", f"{text}\nAdd to its labels: {POD_TYPE_LABEL}: {shape.ray_pod_type}"
         )
+    if group.most > 1:
+        text = "it holds several slices, so two can get one name, or one too many can start."
+        return Check(subject, "note", f"{text}\n{_APPLY_AGAIN}")
+    if accelerator_resource(shape) not in cluster["spec"]["workerGroupSpecs"][group.index].get(
+        "resources", {}
+    ):
+        text = "the autoscaler cannot match Ray Train's demand to it after a lost slice."
+        return Check(subject, "note", f"{text}\n{_APPLY_AGAIN}")
     return Check(
         subject, "ok", f"{shape}, numOfHosts {group.hosts}, {group.replicas} of {group.most:,} up"
     )

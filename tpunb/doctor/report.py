@@ -20,11 +20,13 @@ from tpunb.clusters.resolve import resolve_target
 from tpunb.clusters.slice_jobs import SliceJob
 from tpunb.clusters.target import Target
 from tpunb.doctor.check import Check, attempt
+from tpunb.doctor.nodes import check_head
 from tpunb.doctor.trial import try_slice
 from tpunb.errors import ClusterError, TpunbError
 from tpunb.hardware.inventory import find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
+from tpunb.protocol import versions
 from tpunb.units import plural
 
 
@@ -50,6 +52,8 @@ def _checks(typed: str | None, context: str | None, shape: Shape | None) -> Iter
             yield Check(
                 "Emulator", "ok", f"it can add up to {plural(largest, 'host')} in one slice"
             )
+            if warning := versions.jax_warning([importlib.metadata.version("jax")]):
+                yield Check("Emulator", "note", warning)
         elif "://" not in target.name:
             from tpunb.doctor.kubernetes import check_kubernetes
 
@@ -59,6 +63,8 @@ def _checks(typed: str | None, context: str | None, shape: Shape | None) -> Iter
             yield Check("Ray", "ok", f"{api.check_version()} answers at {target.name}")
             yield attempt("Node labels", lambda: _check_labels(api))
             yield attempt("The driver's port", lambda: _check_port(target, api))
+            subject = "The head"
+            yield from check_head(api)
         if shape:
             subject = "Reserve"
             with Cluster(target) as cluster:
@@ -68,11 +74,9 @@ def _checks(typed: str | None, context: str | None, shape: Shape | None) -> Iter
 
 
 def _check_installation() -> Iterator[Check]:
-    versions = [
-        f"{name} {importlib.metadata.version(name)}" for name in ("jupyterlab", "ray", "jax")
-    ]
-    here = f"tpunb {tpunb.__version__}, Python {platform.python_version()}, {', '.join(versions)}"
-    yield Check("This machine", "ok", here)
+    found = [f"{name} {importlib.metadata.version(name)}" for name in ("jupyterlab", "ray", "jax")]
+    here = f"tpunb {tpunb.__version__}, Python {platform.python_version()}, {', '.join(found)}"
+    yield Check("This machine", "ok", f"{here}, {platform.platform(terse=True)}")
     if any(
         Path(folder, "package.json").exists() for folder in jupyter_path("labextensions", "tpunb")
     ):

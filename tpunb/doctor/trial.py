@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import json
 import secrets
+import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from tpunb.client.cluster import Cluster
 from tpunb.client.slice import Slice
 from tpunb.doctor.check import Check, attempt
-from tpunb.errors import CellError, TpunbError
+from tpunb.doctor.nodes import check_node
+from tpunb.errors import CellError, OutOfStepError, TpunbError
+from tpunb.hardware.layout import chip_layout
 from tpunb.hardware.shapes import Shape
+from tpunb.hostsets import group_hosts, name_hosts
+from tpunb.profile.report import Profile
+from tpunb.protocol import PROFILE_FOLDER
+from tpunb.protocol import messages as m
 from tpunb.protocol.metrics import LAUNCH_LAG, METRICS
+from tpunb.units import format_bytes
 
 _SET_UP = """
-import sys, jax, numpy as np
+import json, shutil, jax, numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tpunb import memory
+from tpunb.host import probe
 rows = NamedSharding(Mesh(jax.devices(), "d"), PartitionSpec("d"))
 x = jax.make_array_from_callback((jax.device_count(),), rows, lambda _: np.ones(1, "int32"))
 step = jax.jit(lambda x: x + x.sum() // x.sum(), out_shardings=rows)
 steps = 0
 """
 _LOOP = "while True:\n    x = step(x)\n    steps += 1"
-_VERSIONS = "print(sys.version.split()[0], jax.__version__, jax.devices()[0].device_kind, sep=', ')"
+_DESCRIBE = "print(json.dumps(probe.describe_node()))"
+_ROOM = "print(min(shutil.disk_usage('/dev/shm').free, memory.available_bytes()))"
 _METRICS_S = 15
 _REPORT = "This is a fault in tpunb on this hardware. Please report it with this output."
 
@@ -34,21 +49,43 @@ def try_slice(cluster: Cluster, shape: Shape) -> Iterator[Check]:
         yield Check(
             "Reserve", "ok", f"{len(held.hosts)} {kind} in {time.monotonic() - started:.0f} s"
         )
+        yield from _hosts(held)
         for subject, look in (
-            ("Python, JAX, device", _versions),
+            ("Devices", _devices),
             ("Collective", _collective),
             ("Stop", _stop),
+            ("Profile", _profile),
             ("Restart", _restart),
         ):
-            yield attempt(subject, lambda look=look: look(held))  # type: ignore[misc]
+            yield attempt(subject, functools.partial(look, held))
+        yield _snapshot_room(held)
         yield from _metrics(held)
+        if held.hosts[1:]:  # last, since on real chips each may halt the cores
+            yield _lone_launch(held)
+            yield attempt("Stray collective", lambda: _stray_collective(held))
+    if held.emulated:
+        yield Check("Hardware", "note", "these hosts are emulated, so this says nothing of TPUs")
 
 
-def _versions(held: Slice) -> str:
+def _hosts(held: Slice) -> Iterator[Check]:
+    pieces: list[m.Piece] = []
+    held.run(_SET_UP, timeout=300, on_output=pieces.extend)
+    for piece in pieces:
+        if isinstance(piece, m.Note) and piece.lasting:  # a feature that this JAX or Ray costs
+            yield Check("Versions", "note", piece.text)
+    answers = {host: result.stdout for host, result in held.run(_DESCRIBE).hosts.items()}
+    for answer, hosts in group_hosts(answers).items():
+        yield from check_node(name_hosts(hosts).capitalize(), json.loads(answer))
+
+
+def _devices(held: Slice) -> str:
+    expected = {place.coords for place in chip_layout(held.shape)}
+    if (found := {coords for host in held.hosts for coords in host.chip_coords}) != expected:
+        raise TpunbError(f"The chips' coordinates are {sorted(found)[:8]}…", _REPORT)
+    kind = held.run("print(jax.devices()[0].device_kind)", hosts=0).hosts[0].stdout.strip()
     order = [host.worker_id for host in held.hosts[:8]]
-    return (
-        f"{held.run(_SET_UP + _VERSIONS, timeout=120).hosts[0].stdout.strip()}; worker ids {order}"
-    )
+    first = held.hosts[0]
+    return f"{kind}; worker ids {order}; host 0 has ids {first.device_ids} at {first.chip_coords}"
 
 
 def _collective(held: Slice) -> str:
@@ -73,6 +110,57 @@ def _restart(held: Slice) -> str:
     if lost := held.restart().lost:
         raise TpunbError(f"It lost {lost}.", _REPORT)
     return f"the sharded array came back; {_collective(held)}"
+
+
+def _profile(held: Slice) -> str:
+    held.run("for _ in range(5): step(x)", timeout=120, profile="doctor")
+    with tempfile.TemporaryDirectory(prefix="tpunb-doctor-") as folder:
+        traces = f"$TPUNB_HOST_FOLDER/{PROFILE_FOLDER}/plugins/profile/doctor"
+        held.fetch(traces, Path(folder, "plugins/profile"), hosts=0)
+        times = Profile(Path(folder), {0: len(held.hosts[0].device_ids)}).hosts[0]
+    names = ", ".join(name for name, _ in times.operations.most_common(6))
+    if not times.operations or (held.hosts[1:] and not times.collectives):
+        raise TpunbError(f"The trace shows no collective, only: {names or 'nothing'}.", _REPORT)
+    return f"the trace has the device's operations: {names}"
+
+
+def _snapshot_room(held: Slice) -> Check:
+    subject = "Room for a restart"
+    if held.emulated:
+        return Check(subject, "ok", "as much as this machine has")
+    try:
+        room = min(int(host.stdout) for host in held.run(_ROOM).hosts.values())
+    except TpunbError as error:
+        return Check(subject, "failed", str(error))
+    hbm = len(held.hosts[0].chip_coords) * held.shape.chip.hbm_gib << 30
+    text = f"{format_bytes(room)} in /dev/shm, for a host's {format_bytes(hbm)} of HBM"
+    remedy = "Mount an emptyDir with medium: Memory and no sizeLimit there, as tpunb manifest does."
+    return (
+        Check(subject, "ok", text) if room >= hbm else Check(subject, "note", f"{text}.\n{remedy}")
+    )
+
+
+def _lone_launch(held: Slice) -> Check:
+    subject = "One host alone"
+    try:
+        held.run("bump = jax.jit(lambda x: x + 1); bump(x).block_until_ready();", timeout=120)
+        held.run("bump(x).block_until_ready();", hosts=0, timeout=20)
+        _collective(held)
+    except TpunbError as error:
+        with contextlib.suppress(TpunbError):  # the next check says so if it fails
+            held.restart(clear=True)
+            held.run(_SET_UP, timeout=300)
+        text = "it cannot compute on a sharded array, even with no collective. Avoid --hosts there."
+        return Check(subject, "note", f"{text}\n{error}")
+    return Check(subject, "ok", "it can launch a program on all devices that has no collective")
+
+
+def _stray_collective(held: Slice) -> str:
+    try:
+        held.run("step(x);", hosts=0, timeout=60)
+    except OutOfStepError:
+        return f"it was noticed, and after a restart {_restart(held)}"
+    raise TpunbError("It was not noticed.", _REPORT)
 
 
 def _metrics(held: Slice) -> Iterator[Check]:

@@ -20,7 +20,7 @@ from tpunb.driver.session import Session
 from tpunb.errors import TpunbError, error_named
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hostsets import host_label, label_lines
-from tpunb.protocol import batch, wire
+from tpunb.protocol import batch, versions, wire
 from tpunb.protocol import messages as m
 from tpunb.protocol.reports import describe_errors
 
@@ -40,6 +40,8 @@ class Batch:
         try:
             status = await self._ask(self._plan.reserve, [])
             self._hosts = len(status.hosts)
+            if warning := versions.jax_warning(host.jax_version for host in status.hosts):
+                print(f"tpunb: {warning}", flush=True)
             for retries_left in reversed(range(self._plan.retries + 1)):
                 try:
                     await self._run_steps()

@@ -16,6 +16,7 @@ from tpunb.hostsets import group_hosts, name_hosts
 from tpunb.protocol.messages import HostInfo
 
 HostEvent = list[Any]
+EnvOf = Callable[[int], Mapping[str, str | None]]  # by host; None unsets
 OnEvents = Callable[[int, list[HostEvent]], None]
 
 _POLL_S = 1.0
@@ -29,6 +30,7 @@ class Host:
     info: HostInfo
     link: Link
     sees_launches: bool
+    warnings: Sequence[str] = ()
     last_heard: float = field(default_factory=time.monotonic)
 
 
@@ -39,7 +41,7 @@ class Seats(Protocol):
 
     async def fill(self, on_stage: OnStage) -> None: ...
 
-    async def start_kernels(self, env: Mapping[str, str], on_stage: OnStage) -> list[Host]: ...
+    async def start_kernels(self, env_of: EnvOf, on_stage: OnStage) -> list[Host]: ...
 
     def dismiss(self) -> None: ...
 
@@ -55,8 +57,8 @@ class Hosts:
         self._pumps: list[asyncio.Task[None]] = []
         self.by_index: list[Host] = []
 
-    async def start(self, env: Mapping[str, str], on_stage: OnStage) -> None:
-        self.by_index = await self.seats.start_kernels(env, on_stage)
+    async def start(self, env_of: EnvOf, on_stage: OnStage) -> None:
+        self.by_index = await self.seats.start_kernels(env_of, on_stage)
         self._pumps = [asyncio.create_task(self._pump(host)) for host in self.by_index]
 
     async def stop(self) -> None:

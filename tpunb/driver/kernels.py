@@ -8,6 +8,7 @@ import json
 import time
 from collections.abc import Callable
 
+from tpunb import fallback
 from tpunb.driver.head import HeadSeat
 from tpunb.driver.hosts import HostEvent, Hosts
 from tpunb.driver.packages import Packages
@@ -17,10 +18,12 @@ from tpunb.driver.runner import CellRunner
 from tpunb.driver.sampling import keep_sampling
 from tpunb.driver.seats import SliceSeats
 from tpunb.driver.snapshot import Snapshot
+from tpunb.driver.startup_settings import StartupSettings
 from tpunb.driver.stopping import STALLED_S
 from tpunb.errors import HostLostError, TpunbError
 from tpunb.host.startup import OWNER_VARIABLE
 from tpunb.protocol import messages as m
+from tpunb.protocol.reports import describe_restored
 
 
 class Kernels:
@@ -45,6 +48,8 @@ class Kernels:
         self.comm_keys: dict[str, str] = {}  # by host 0's id: what every host calls that widget
         self.turn = asyncio.Lock()  # cells and restarts take turns
         self.env = {OWNER_VARIABLE: demand.holder.rpartition(" (")[0]}
+        self.settings = StartupSettings()
+        fallback.warn_through(self.runner.warn)
         self.starts = 0
         self.is_restarting = self.is_installing = False
 
@@ -54,7 +59,7 @@ class Kernels:
             return "restarting"
         if self.runner.loss:
             return "host lost"
-        if self.runner.out_of_step:
+        if self.runner.out_of_step or self.runner.halted:
             return "out of step"
         return "running" if self.runner.cell else "ready"
 
@@ -68,7 +73,8 @@ class Kernels:
             await self.packages.repeat(self.env)
         if install:
             await self.packages.install(install, self.env)
-        await self.hosts.start(self.env, self._on_stage)
+        await self.hosts.start(lambda host: {**self.env, **self.settings.of(host)}, self._on_stage)
+        self.settings.accept()
         self.runner.reset()
         self.comm_keys.clear()
         self.starts += 1
@@ -90,10 +96,12 @@ class Kernels:
                     snapshot = Snapshot(self.hosts)
                     await snapshot.take(self.runner, self._on_stage)
                     self._snapshot = snapshot
-                await self._replace_kernels()
+                refusal = await self._replace_kernels()
                 snapshot, self._snapshot = self._snapshot or Snapshot(self.hosts), None
                 restored = await snapshot.restore(self._on_stage)
                 self.runner.names = {0: restored.kept}
+                if refusal:
+                    raise TpunbError(refusal, describe_restored(restored))
                 return restored
             finally:
                 self.is_restarting = False
@@ -132,29 +140,44 @@ class Kernels:
             cell.stop("interrupt")
             cell.abort(grace_s=1 if gently else 0)
 
-    async def _replace_kernels(self) -> None:
+    async def _replace_kernels(self) -> str | None:
+        """Returns why the settings from cells were dropped, if they were."""
         self._on_stage("Stopping the kernels", "")
         remedy = "Try %tpu_restart again, or give the slice back with %tpu_release."
         self.runner.loss = HostLostError("The restart was stopped half-way.", remedy)
         await self.hosts.stop()
         try:
-            try:
-                await self.start()
-            except TpunbError:
-                if await self.reservation.is_intact():
-                    raise
-                await self.start()  # Ray had yet to notice that a node was gone
+            return await self._start_again()
         except TpunbError as error:
             with contextlib.suppress(TpunbError):
                 await self.hosts.stop()
             self.runner.loss = HostLostError("The restart failed.", str(error), remedy)
             raise self.runner.loss from None
 
+    async def _start_again(self) -> str | None:
+        refusal = None
+        try:
+            await self.start()
+        except TpunbError as error:
+            # If the reservation is not intact, Ray had yet to notice that a node was gone.
+            if await self.reservation.is_intact():
+                if not (names := self.settings.reject()):
+                    raise
+                # XLA aborts on a mistyped flag, which must not cost the variables.
+                refusal = f"JAX did not start with the new {', '.join(names)}, so that change "
+                refusal += f"was dropped. {error}"
+                await self.hosts.stop()
+            await self.start()
+        return refusal
+
     def _on_events(self, host: int, events: list[HostEvent]) -> None:
         for event in events:
             self._on_activity()
             if event[0] == "launched":
                 self.recorder.note_launches(host, dict(event[2]))
+            if event[0] == "setting":
+                self.settings.note(host, *event[1:])
+                continue
             if event[0] != "comm":
                 self.runner.receive(host, event)
                 continue

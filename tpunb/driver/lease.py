@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tpunb.protocol import AWAY_S
 from tpunb.units import format_duration
 
 DEFAULT_IDLE_S = 3600.0
 FIRST_CONTACT_S = 60
-ABANDONED_S = 10
 WARNING_S = 300
 
 
@@ -17,9 +17,13 @@ class Lease:
     last_client: float  # when a client was last connected, or the driver's start
     asked: bool = False
     held_since: float | None = None
+    is_unclaimed: bool = True  # no client has been connected since it was held
     last_activity: float = 0.0
     idle_limit_s: float = DEFAULT_IDLE_S
     has_warned: bool = False
+
+    def note_client(self, now: float) -> None:
+        self.last_client, self.is_unclaimed = now, self.held_since is None
 
     def idle_left_s(self, now: float) -> float:
         if self.held_since is None:
@@ -36,10 +40,14 @@ class Lease:
 
     def expiry(self, now: float) -> str | None:
         """Why the slice must go now, if it must."""
-        if self.held_since is not None:
-            idle = self.idle_left_s(now) == 0
-            return f"it was idle for {format_duration(self.idle_limit_s)}" if idle else None
         alone_s = now - self.last_client
-        if self.asked:
-            return "its holder left while reserving" if alone_s >= ABANDONED_S else None
-        return f"nobody connected in {FIRST_CONTACT_S} s" if alone_s >= FIRST_CONTACT_S else None
+        if not self.asked:
+            return (
+                f"nobody connected in {FIRST_CONTACT_S} s" if alone_s >= FIRST_CONTACT_S else None
+            )
+        # A slice that came while its holder was away is kept no longer than the place was.
+        if alone_s >= AWAY_S and (self.held_since is None or self.is_unclaimed):
+            return f"its holder was away for {format_duration(AWAY_S)} while reserving"
+        if self.held_since is not None and self.idle_left_s(now) == 0:
+            return f"it was idle for {format_duration(self.idle_limit_s)}"
+        return None

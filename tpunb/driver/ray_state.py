@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ray
-from ray._private.state import available_resources_per_node
 
+from tpunb.fallback import or_warn
 from tpunb.hardware.inventory import OTHER_WORK, Node, holder_of_group, uses_tpus
 
 
@@ -16,7 +16,7 @@ def live_nodes(ignore_groups: frozenset[str] = frozenset()) -> list[Node]:
         for index, node_id in group["bundles_to_node_id"].items()
         if uses_tpus(group["bundles"][index])
     }
-    available = available_resources_per_node()
+    available = _available_resources()
     nodes = []
     for node in ray.nodes():
         if node["Alive"]:
@@ -26,3 +26,14 @@ def live_nodes(ignore_groups: frozenset[str] = frozenset()) -> list[Node]:
             holder = holders.get(node_id, OTHER_WORK if in_use else None)
             nodes.append(Node(node_id, node["NodeManagerAddress"], node["Labels"], tpus, holder))
     return nodes
+
+
+def _available_resources() -> dict[str, dict[str, float]]:
+    with or_warn(
+        "With this Ray, tpunb sees who holds chips only through placement groups, so it may "
+        "wait for a slice that a plain task is using while another is free."
+    ):
+        from ray._private.state import available_resources_per_node
+
+        return dict(available_resources_per_node())
+    return {}

@@ -14,9 +14,11 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 
 from tpunb.driver.ray_state import live_nodes
 from tpunb.errors import ReservationError
+from tpunb.fallback import or_warn
 from tpunb.hardware import inventory
 from tpunb.hardware.inventory import SLICE_NAME_LABEL, WORKER_ID_LABEL, ClusterSlice
 from tpunb.hardware.shapes import Shape
+from tpunb.protocol import FREE_SLICE_STAGE
 from tpunb.protocol.messages import AwaitedHosts
 from tpunb.units import format_duration
 
@@ -25,6 +27,8 @@ OnStage = Callable[[str, str], None]
 _CAN_PIN = Version(ray.__version__).release >= (2, 58)
 _POLL_S = 0.5
 _PLACEMENT_S = 10
+# Until KubeRay has made the pods that were asked for, the autoscaler would ask for more.
+_DEMAND_AFTER_S = 20
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ class Reservation:
         shape, count = self._demand.shape, self._demand.count
         if shape is None:
             return
-        deadline = time.monotonic() + self.wait_s
+        started = time.monotonic()
+        deadline = started + self.wait_s
         on_stage("Reserving the hosts", "")
         try:
             while True:
@@ -79,8 +84,10 @@ class Reservation:
                         f"{obstacles}.",
                         "Nothing is held. Wait longer with --wait, or ask for another shape.",
                     )
-                on_stage("Waiting for a free slice", obstacles)
-                await self._show_demand()
+                on_stage(FREE_SLICE_STAGE, obstacles)
+                is_arriving = not again and any(s.shape == shape and not s.whole for s in slices)
+                if is_arriving or time.monotonic() > started + _DEMAND_AFTER_S:
+                    await self._show_demand()
                 await asyncio.sleep(_POLL_S)
         finally:
             self._withdraw_demand()
@@ -146,6 +153,13 @@ class Reservation:
         return True
 
 
+def hosts_like(held: ClusterSlice) -> AwaitedHosts:
+    """From its own worker group, which cannot grow past one slice if tpunb's manifest made it."""
+    labels, wanted = held.nodes[0].labels, (inventory.POD_TYPE_LABEL, inventory.GROUP_LABEL)
+    selector = {name: labels[name] for name in wanted if name in labels}
+    return AwaitedHosts(chips_per_host=held.chips_per_host, selector=selector)
+
+
 def demand_bundles(
     shape: Shape, count: int, awaited: AwaitedHosts
 ) -> tuple[list[dict[str, float]], list[dict[str, str]]]:
@@ -165,27 +179,24 @@ def _hosts_group(chosen: list[ClusterSlice], name: str) -> PlacementGroup:
     first = chosen[0]
     tpus = first.nodes[0].tpus
     pins = [_pin(taken, worker_id) for taken in chosen for worker_id in range(taken.hosts)]
-    if not (_CAN_PIN and first.shape.known_to_ray):
-        bundles = [{"TPU": float(tpus)} for _ in pins]
-        return placement_group(bundles, "SPREAD", name=name, bundle_label_selector=pins)
+    if _CAN_PIN and first.shape.known_to_ray:
+        with or_warn("With this Ray, a plain placement group holds the slice, which works alike."):
+            from ray.util.tpu import slice_placement_group  # its interface is alpha
 
-    from ray.util.tpu import slice_placement_group
-
-    group: PlacementGroup = slice_placement_group(
-        first.shape.topology,
-        first.shape.chip.ray_name,
-        resources_per_bundle={"TPU": tpus, "CPU": 0},  # a host with busy CPUs is still free
-        num_slices=len(chosen),
-        chips_per_vm=first.chips_per_host,
-        name=name,
-        bundle_label_selector=pins,
-        **(
-            {"tpu_resource_per_chip": tpus // first.chips_per_host}
-            if tpus > first.chips_per_host
-            else {}
-        ),
-    ).placement_group
-    return group
+            per_chip = tpus // first.chips_per_host
+            group: PlacementGroup = slice_placement_group(
+                first.shape.topology,
+                first.shape.chip.ray_name,
+                resources_per_bundle={"TPU": tpus, "CPU": 0},  # a host with busy CPUs is still free
+                num_slices=len(chosen),
+                chips_per_vm=first.chips_per_host,
+                name=name,
+                bundle_label_selector=pins,
+                **({"tpu_resource_per_chip": per_chip} if per_chip > 1 else {}),
+            ).placement_group
+            return group
+    bundles = [{"TPU": float(tpus)} for _ in pins]
+    return placement_group(bundles, "SPREAD", name=name, bundle_label_selector=pins)
 
 
 def _pin(taken: ClusterSlice, worker_id: int) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable
 
@@ -18,17 +19,17 @@ from tpunb.protocol.reports import describe_errors, without_interrupts
 
 _STRAY_EVENTS = 200
 _UNWIND_S = 1.5  # for hosts that are out of step to run their `finally` blocks
-_UNGUARDED = (
-    "This JAX version hides its launches from tpunb. Stop is a plain interrupt, and hosts that go "
-    "out of step are not noticed: after a Stop or an error on some hosts, run %tpu_restart."
-)
+_RUNTIME_ERRORS = ("JaxRuntimeError", "XlaRuntimeError", "ValueError")  # the last from NumPy
+_HALTED = re.compile(r"halted (unexpectedly|prematurely)|SLICE_FAILURE_")
 
 
 class CellRunner:
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
         self._numbers = itertools.count(1)
-        self._has_warned = False
+        self._warned: set[str] = set()
+        self._due: list[str] = []  # notes for the next cell
+        self._said: set[str] = set()  # in this cell, since every host sends its own copy
         self.overflow = OverflowFolder()
         self.cell: Cell | None = None
         self.reset()
@@ -37,6 +38,9 @@ class CellRunner:
         """The kernels are new."""
         self.loss: HostLostError | None = None
         self.out_of_step: OutOfStepError | None = None
+        self._due = [text for text in self._due if text in self._warned]
+        self.halted: set[int] = set()  # hosts with a TPU core that runs nothing until a restart
+        self.queue_may_drain = True
         self.ledgers = Ledgers(self._hosts)
         self.last_code = ""
         self.names: dict[int, list[str]] = {}  # each host's variables, in case it is lost
@@ -47,6 +51,15 @@ class CellRunner:
         # What threads and child processes write between cells shows with the next one.
         self._stray: dict[int, deque[HostEvent]] = defaultdict(lambda: deque(maxlen=_STRAY_EVENTS))
         self._stray_was_cut: set[int] = set()
+        for host in self._hosts.by_index:
+            for warning in host.warnings:
+                self.warn(warning)
+
+    def warn(self, text: str) -> None:
+        """Once for the slice, with the next cell."""
+        if text not in self._warned:
+            self._warned.add(text)
+            self._due.append(text)
 
     def check_alive(self) -> None:
         if self.loss:
@@ -56,6 +69,8 @@ class CellRunner:
         self.check_alive()
         if self.out_of_step:
             raise OutOfStepError("This cell did not run.", str(self.out_of_step))
+        if self.halted:
+            raise CellError("This cell did not run.", self._describe_halt())
         if stuck := (self.cell.running if self.cell and self.cell.is_stalled else self._unfinished):
             raise CellError(
                 f"This cell did not run: an earlier one is still running on {name_hosts(stuck)}.",
@@ -75,7 +90,7 @@ class CellRunner:
         transcript = Transcript(indices, self._display_ids)
         limit = OutputLimit(self.overflow, number, len(indices))
         cell = self.cell = Cell(number, request, indices, self._hosts, transcript, limit, publish)
-        self.last_code = request.code
+        self.last_code, self.queue_may_drain = request.code, True
         self._show_what_is_due(cell)
         try:
             finished = await cell.run()
@@ -83,6 +98,9 @@ class CellRunner:
             errors = without_interrupts(finished.errors) or finished.errors
             self.raised_on = sorted(host for error in errors for host in error.hosts)
             self.check_alive()
+            if self.halted:
+                logs = await self._hosts.call_actors("libtpu_errors")
+                self._note(f"{self._describe_halt()}\n{logs[min(self.halted)]}".strip())
             await self._check_step(finished)
             return finished
         finally:
@@ -93,8 +111,12 @@ class CellRunner:
         if kind == "died":
             self._lose(host, *event[1:])
             return
+        if kind == "note":
+            self._note(event[1])
+            return
         if kind == "done":
             self._unfinished.discard(host)
+            self._check_halt(host, event[2])
             self.names[host] = event[3].get("names", self.names.get(host, []))
         if self.cell and host in self.cell.running:
             self.cell.receive(host, event)
@@ -135,11 +157,9 @@ class CellRunner:
         raise self.out_of_step
 
     def _show_what_is_due(self, cell: Cell) -> None:
-        if not self._has_warned and not all(
-            h.sees_launches or not h.info.device_ids for h in self._hosts.by_index
-        ):
-            self._has_warned = True
-            cell.show([Note(text=_UNGUARDED)])
+        self._said.clear()
+        while self._due:
+            self._note(self._due.pop(0))
         if cut := self._stray_was_cut & cell.running:
             self._stray_was_cut -= cut
             text = f"Only the end of what {name_hosts(cut)} wrote between cells is kept."
@@ -147,6 +167,27 @@ class CellRunner:
         for index in sorted(cell.running):
             for event in self._stray.pop(index, ()):
                 cell.receive(index, event)
+
+    def _note(self, text: str) -> None:
+        if not self.cell:
+            self._due.append(text)
+        elif text not in self._said:
+            self._said.add(text)
+            self.cell.show([Note(text=text)])
+
+    def _check_halt(self, host: int, error: dict[str, str] | None) -> None:
+        if error and error["name"] in _RUNTIME_ERRORS and _HALTED.search(error["message"]):
+            self.halted.add(host)
+            self.queue_may_drain = False
+            if self.cell:
+                self.cell.abort(_UNWIND_S)  # the others would wait for it in a collective
+
+    def _describe_halt(self) -> str:
+        return (
+            f"A TPU core on {name_hosts(self.halted)} has halted, and runs nothing more until "
+            "%tpu_restart, which keeps the variables that can still be read. "
+            "%tpu_fetch $TPU_LOG_DIR copies libtpu's logs here."
+        )
 
     def _lose(self, host: int, how: str, last_output: str) -> None:
         # JAX ends the other hosts soon after; only the first death is the cause.

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from packaging.requirements import Requirement
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tpunb.driver.hosts import Host
+from tpunb.driver.hosts import EnvOf, Host
 from tpunb.driver.reserve import OnStage, Reservation
 from tpunb.errors import ReservationError, TpunbError
 from tpunb.hardware.inventory import ClusterSlice, Node
@@ -20,7 +21,7 @@ from tpunb.hardware.layout import chip_layout, chip_number
 from tpunb.host.actor import HostActor, HostFacts
 from tpunb.host.link import GONE, Link
 from tpunb.host.startup import DeviceReport, KernelPlan
-from tpunb.protocol import join_address
+from tpunb.protocol import join_address, versions
 from tpunb.protocol.messages import HostInfo
 from tpunb.units import format_duration, plural
 
@@ -30,8 +31,6 @@ ACTOR_ENV = {
     # The sweeper ends the kernel, and needs it alive to find what its cells started.
     "RAY_kill_child_processes_on_worker_exit": "0",
 }
-_PACKAGES = {"jax": "jax[tpu]", "libtpu": "jax[tpu]", "ipykernel": "ipykernel"}
-_OPTIONAL_PACKAGES = ["tpu-info", "xxhash"]  # more metrics, and a quicker pull
 _ACTORS_S = 700  # Ray gives a runtime env's installs 600 s
 _JAX_S = 330  # JAX gives its peers 300 s
 _HINT_AFTER_S = 30
@@ -74,19 +73,22 @@ class SliceSeats:
         self._seats = [_Seat(bundle, *place) for bundle, place in enumerate(places)]
         facts = await self._seat_actors([], "Starting the hosts' workers", on_stage)
         if packages := packages_to_install(facts):
-            stage = f"Installing {', '.join(packages)}"
+            stage = f"Installing {', '.join(Requirement(p).name for p in packages)}"
             try:
-                await self._seat_actors(packages + _OPTIONAL_PACKAGES, stage, on_stage)
+                await self._seat_actors([*packages, *versions.OPTIONAL], stage, on_stage)
             except ReservationError:
                 await self._seat_actors(packages, stage, on_stage)
         self.links = [seat.link for seat in self._seats]
 
-    async def start_kernels(self, env: Mapping[str, str], on_stage: OnStage) -> list[Host]:
+    async def start_kernels(self, env_of: EnvOf, on_stage: OnStage) -> list[Host]:
         stage = f"Starting JAX on {plural(len(self._seats), 'host')}"
         first = self._seats[0]
         port = await self._on_seat(first, first.link.ask("free_port", first.node.address))
+        coordinator, host_of = (first.node.address, port), {k: n for n, k in enumerate(self.links)}
         starts = [
-            seat.actor.start_kernel.remote(self._plan(seat, (first.node.address, port), env))
+            seat.actor.start_kernel.remote(
+                self._plan(seat, coordinator, env_of(host_of[seat.link]))
+            )
             for seat in self._seats
         ]
         hint = "hosts wait for one another; a firewall or a missing TPU webhook can block them"
@@ -130,7 +132,7 @@ class SliceSeats:
         return facts
 
     def _plan(
-        self, seat: _Seat, coordinator: tuple[str, int], env: Mapping[str, str]
+        self, seat: _Seat, coordinator: tuple[str, int], env: Mapping[str, str | None]
     ) -> KernelPlan:
         return KernelPlan(
             rank=seat.bundle,
@@ -197,7 +199,7 @@ async def _meet(seat: _Seat) -> HostFacts:
         raise TpunbError(
             f"The head cannot reach {join_address(invitation.address, invitation.port)}: "
             f"{str(error) or 'no answer'}.",
-            "Let the head reach every TCP port of the workers.",
+            "Let the head reach every TCP port of the workers. A NetworkPolicy may be in the way.",
         ) from None
     # A node that vanishes closes no socket. Ray's health check notices, and fails this call.
     loop = asyncio.get_running_loop()
@@ -209,12 +211,12 @@ async def _meet(seat: _Seat) -> HostFacts:
 def packages_to_install(facts: Iterable[HostFacts]) -> list[str]:
     packages = set()
     for fact in facts:
-        if fact.emulated and fact.missing_modules:
-            raise ReservationError(
-                f"The emulated hosts lack {' and '.join(fact.missing_modules)}.",
-                "Install it in the Python environment that runs their Ray nodes.",
-            )
-        packages |= {_PACKAGES[module] for module in fact.missing_modules}
+        if "ipykernel" in fact.missing_modules:
+            packages.add(versions.IPYKERNEL)
+        if {"jax", "libtpu"}.intersection(fact.missing_modules):
+            # The image's other packages were chosen for the JAX that it has.
+            version = f"=={fact.jax_version}" if fact.jax_version else versions.JAX
+            packages.add(f"{'jax' if fact.emulated else 'jax[tpu]'}{version}")
     return sorted(packages)
 
 
@@ -226,7 +228,7 @@ def _order_by_process_index(seats: list[_Seat], reports: list[DeviceReport]) -> 
             "Check TPU_WORKER_HOSTNAMES on the hosts, which KubeRay's TPU webhook sets.",
         )
     hosts = [
-        Host(_describe(seat, report), seat.link, report.sees_launches)
+        Host(_describe(seat, report), seat.link, report.sees_launches, report.warnings)
         for seat, report in zip(seats, reports, strict=True)
     ]
     return sorted(hosts, key=lambda host: host.info.index)

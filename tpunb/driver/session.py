@@ -40,12 +40,14 @@ class Session:
         self._requests: OrderedDict[str, asyncio.Task[m.Reply]] = OrderedDict()
         self._latest_cell: m.LatestCell | None = None  # until a client has seen its end
         self._latest_cell_end = -1
+        self._count_clients: Callable[[], int] = lambda: 0
         self._end_reason: str | None = None
         self._ending = asyncio.Event()
 
     async def run_until_ended(self, count_clients: Callable[[], int]) -> m.Ended:
+        self._count_clients = count_clients
         while self._end_reason is None:
-            self._keep_lease(count_clients())
+            self._keep_lease()
             self._runner.watch_step()
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._ending.wait(), _CHECK_S)
@@ -128,6 +130,7 @@ class Session:
         kernels = self.kernels
         changed = {n: value for n, value in request.env.items() if kernels.env.get(n) != value}
         kernels.env.update(changed)
+        kernels.settings.forget(changed)
         if request.idle_s is not None:
             self._lease.idle_limit_s = request.idle_s
         if self._starting is None:
@@ -145,6 +148,7 @@ class Session:
             await kernels.install(request.install)
         self._note_activity()
         self._lease.held_since = self._lease.held_since or time.monotonic()
+        self._keep_lease()  # or a client that detaches at once would count as away
 
     async def _run(self, request_id: str, request: m.Run) -> m.Finished:
         def publish(event: m.Output | m.Finished) -> None:
@@ -188,10 +192,10 @@ class Session:
             if not cell.is_running and seen.seq >= self._latest_cell_end:
                 self._latest_cell = None
 
-    def _keep_lease(self, clients: int) -> None:
+    def _keep_lease(self) -> None:
         now, kernels = time.monotonic(), self.kernels
-        if clients:
-            self._lease.last_client = now
+        if self._count_clients():
+            self._lease.note_client(now)
         # Where launches cannot be seen, a running cell counts as activity.
         blind = self._runner.cell and not all(h.sees_launches for h in kernels.hosts.by_index)
         was_asked = time.time() - kernels.hosts.seats.last_request() < 4 * _CHECK_S

@@ -15,6 +15,7 @@ SLICE_NAME_LABEL = "ray.io/tpu-slice-name"
 WORKER_ID_LABEL = "ray.io/tpu-worker-id"
 TOPOLOGY_LABEL = "ray.io/tpu-topology"
 POD_TYPE_LABEL = "ray.io/tpu-pod-type"
+GROUP_LABEL = "tpunb.dev/group"  # the worker group, in a RayCluster from tpunb's manifest
 
 OTHER_WORK = "other Ray work"
 DEMAND_ROLE = "demand"  # a group that only shows the autoscaler a need, and lets go once placed
@@ -68,6 +69,10 @@ class ClusterSlice:
     def state(self) -> str:
         if self.holders:
             return f"held by {', '.join(self.holders)}"
+        if (tpus := self.nodes[0].tpus) < self.chips_per_host:
+            return f"split into Ray nodes of {plural(tpus, 'chip')}, and tpunb needs whole hosts"
+        if len({node.labels[WORKER_ID_LABEL] for node in self.nodes}) < len(self.nodes):
+            return "the name of two slices at once; give each slice a worker group of its own"
         return "free" if self.whole else f"incomplete, {len(self.nodes)} of {self.hosts} hosts up"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -30,6 +31,7 @@ from tpunb.sweeper import Sweeper, new_mark
 class HostFacts:
     emulated: bool
     missing_modules: list[str]
+    jax_version: str | None = None
 
 
 class HostActor:
@@ -42,14 +44,17 @@ class HostActor:
         # Cells' files and the snapshot outlive a kernel, and go with the actor however it ends.
         self._workspace = Workspace(Path(tempfile.mkdtemp(prefix="tpunb-host-")))
         self._workspace.work.mkdir()
-        self._sweeper = Sweeper(new_mark(), str(self._workspace.folder))
+        self._sweeper = Sweeper(
+            new_mark(), str(self._workspace.folder), str(self._workspace.snapshot_in_memory)
+        )
         self._installer = Installer(self._workspace)
         self._link = LinkServer(self)
 
     async def facts(self) -> HostFacts:
         needed = ["jax", "ipykernel"] + ([] if self._emulated else ["libtpu"])
         missing = [name for name in needed if importlib.util.find_spec(name) is None]
-        return HostFacts(self._emulated, missing)
+        version = None if "jax" in missing else importlib.metadata.version("jax")
+        return HostFacts(self._emulated, missing, version)
 
     async def invite(self, address: str) -> Invitation:
         return await self._link.invite(address)
@@ -109,6 +114,9 @@ class HostActor:
 
     async def stack(self) -> str:
         return await self._running.stack()
+
+    async def libtpu_errors(self) -> str:
+        return self._running.libtpu_errors()
 
     async def resolve_packages(self, arguments: list[str], env: dict[str, str]) -> Any:
         return await self._installer.resolve(arguments, {**os.environ, **env})

@@ -37,5 +37,6 @@ def _is_busy(path: Path) -> bool:
     try:
         os.close(os.open(path, os.O_RDWR))
     except OSError as error:
-        return error.errno == errno.EBUSY  # libtpu reports any other fault better
+        # The older chips' driver says EPERM. libtpu reports any other fault better.
+        return error.errno == (errno.EPERM if path.name.startswith("accel") else errno.EBUSY)
     return False

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import tpunb
 from tpunb.errors import HostLostError, ReservationError
+from tpunb.host import libtpu_log
 from tpunb.host.calls import Caller
 from tpunb.host.output import KernelOutput
 from tpunb.host.startup import DeviceReport, KernelPlan, kernel_environment
@@ -38,6 +39,7 @@ class KernelProcess:
         mark = new_mark()
         self._sweeper = Sweeper(mark, folder)
         env = workspace.environment(kernel_environment(plan, os.environ, os.cpu_count() or 1))
+        self._libtpu_logs = env.get("TPU_LOG_DIR")
         package_root = str(Path(tpunb.__file__).parent.parent)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [package_root, env.get("PYTHONPATH")]))
         env.update({mark: "1", "IPYTHONDIR": f"{folder}/ipython"})
@@ -76,6 +78,8 @@ class KernelProcess:
             report = DeviceReport(**await self.side.ask("start", settings))
         except HostLostError:
             raise ReservationError(f"The kernel {self._death}.", self._last_output()) from None
+        except ReservationError as error:
+            raise ReservationError(str(error), self.libtpu_errors()) from None
         # Start-up chatter belongs in Ray's log, not in the first cell.
         print(self.output.recent, end="", file=sys.stderr)
         self.output.discard()
@@ -91,6 +95,9 @@ class KernelProcess:
         main_thread = self._stacks_file.read_text()[known:].rpartition("first):\n")[2]
         frames = main_thread.partition("/IPython/")[0].splitlines()[:-1]
         return "\n".join([*map(str.strip, reversed(frames)), "(it holds the GIL, or is stopped)"])
+
+    def libtpu_errors(self) -> str:
+        return libtpu_log.last_errors(self._libtpu_logs, self.pid)
 
     async def stop(self) -> None:
         # The sweeper goes first: once the kernel is dead, some of its children cannot be traced.
@@ -108,7 +115,8 @@ class KernelProcess:
         await asyncio.to_thread(self._sweeper.sweep)
 
     def _last_output(self) -> str:
-        return "\n".join(self.output.recent.strip().splitlines()[-_LAST_LINES:])
+        lines = self.output.recent.strip().splitlines()[-_LAST_LINES:]
+        return "\n".join([*lines, self.libtpu_errors()]).strip()
 
 
 def describe_exit(code: int) -> str:

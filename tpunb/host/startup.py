@@ -29,7 +29,7 @@ class KernelPlan:
     local_devices: int
     devices_per_chip: int
     hash_seed: int
-    user_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    user_env: Mapping[str, str | None] = field(default_factory=dict, repr=False)
 
     @property
     def is_ray_driver(self) -> bool:
@@ -47,6 +47,7 @@ class DeviceReport:
     local_coords: list[list[int]]  # empty on CPU
     jax_version: str
     sees_launches: bool = False
+    warnings: list[str] = field(default_factory=list)
     python_version: str = "{}.{}".format(*sys.version_info)
 
 
@@ -60,7 +61,7 @@ def kernel_environment(plan: KernelPlan, node_env: Mapping[str, str], cpus: int)
     env["PYTHONHASHSEED"] = str(plan.hash_seed)  # or sets iterate in another order on each host
     env["PYTHONUNBUFFERED"] = "1"
     if plan.is_ray_driver:
-        return {**env, **plan.user_env}
+        return _overlay(env, plan.user_env)
     env["TPU_WORKER_ID"] = str(plan.worker_id)
     if is_emulated(node_env):
         env["OMP_NUM_THREADS"] = str(max(1, cpus // plan.process_count))
@@ -75,12 +76,17 @@ def kernel_environment(plan: KernelPlan, node_env: Mapping[str, str], cpus: int)
         # A group that was made for multislice carries these, and libtpu would wait for the rest.
         for name in ("MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID", "MEGASCALE_COORDINATOR_ADDRESS"):
             env.pop(name, None)
-    return {**env, **plan.user_env}
+    return _overlay(env, plan.user_env)
+
+
+def _overlay(env: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in {**env, **changes}.items() if value is not None}
 
 
 def _tpu_settings(plan: KernelPlan, node_env: Mapping[str, str]) -> dict[str, str]:
     # Naming the TPU makes JAX raise its error, where it would otherwise fall back to the CPU.
     settings = {"JAX_PLATFORMS": node_env.get("JAX_PLATFORMS") or "tpu,cpu"}
+    settings["TPU_LOG_DIR"] = node_env.get("TPU_LOG_DIR") or "/tmp/tpu_logs"  # libtpu's default
     hostnames = [name for name in node_env.get("TPU_WORKER_HOSTNAMES", "").split(",") if name]
     if len(hostnames) != len(plan.slice_addresses):
         # KubeRay's TPU webhook sets these. Without every host, libtpu comes up single-host.

@@ -24,8 +24,7 @@ def set_up() -> None:
 
     from tpunb.host.kernel import gloo
 
-    gloo.bind_to(ray.util.get_node_ip_address())
-    gloo.silence()
+    gloo.set_up(ray.util.get_node_ip_address())
     initialize = jax.distributed.initialize
 
     @functools.wraps(initialize)

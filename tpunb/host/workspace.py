@@ -16,7 +16,9 @@ class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.work = self.folder / "work"  # where cells run, and synced files land
-        self.snapshot = self.folder / "snapshot"
+        self.snapshot_on_disk = self.folder / "snapshot"
+        # A pod's disk is smaller than its chips' memory, and its own memory is larger.
+        self.snapshot_in_memory = Path("/dev/shm", self.folder.name)
         self.packages = self.folder / "packages"  # a numbered folder for each install
         self.activity = self.folder / "activity"  # touched by each Serve request
         self._synced = self.folder / "synced.json"

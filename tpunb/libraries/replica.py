@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 import os
 import socket
 import time
@@ -18,7 +19,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from tpunb.driver.reserve import Demand, Reservation
+from tpunb.driver.reserve import Demand, Reservation, hosts_like
 from tpunb.driver.seats import ACTOR_ENV
 from tpunb.driver.step import find_mismatches
 from tpunb.hardware.parsing import parse_shape
@@ -27,6 +28,7 @@ from tpunb.host.kernel.ledger import Ledger
 from tpunb.host.startup import KernelPlan, is_emulated, kernel_environment
 
 _STRAGGLER_S = 10  # after the first host has answered
+_WATCH_S = 2
 
 
 @dataclass
@@ -68,8 +70,11 @@ class SliceReplica:
         holder = f"{blueprint.owner} (Serve app {blueprint.app})"
         self._reservation = Reservation(Demand(self._shape, 1, f"serve-{os.getpid()}", holder))
         self._reservation.wait_s = 30
+        self._is_lost = False
         self._watching = asyncio.create_task(self._end_with_the_driver())
+        await self._reservation.acquire(lambda *_: None)
         await self._start_hosts()
+        self._keeping = asyncio.create_task(self._keep_a_slice())
 
     async def __call__(self, request: Request) -> Response:
         Path(self._blueprint.activity_file).touch()
@@ -83,6 +88,8 @@ class SliceReplica:
 
     async def _answer(self, body: Any) -> Response:
         async with self._turn:
+            if self._is_lost or not (self._hosts or await self._reservation.is_intact()):
+                return JSONResponse({"error": "The slice was lost, and another is awaited."}, 503)
             if not self._hosts:
                 await self._start_hosts()
             calls = [asyncio.ensure_future(host.answer.remote(body)) for host in self._hosts]
@@ -106,9 +113,6 @@ class SliceReplica:
 
     async def _start_hosts(self) -> None:
         reservation = self._reservation
-        if not await reservation.is_intact():
-            reservation.release()
-            await reservation.acquire(lambda *_: None)
         [taken] = reservation.slices
         addresses = tuple(node.address for node in taken.nodes)
         self._hosts = [
@@ -150,6 +154,21 @@ class SliceReplica:
         except RayError:
             self._dismiss()
             raise
+
+    async def _keep_a_slice(self) -> None:
+        """After a preemption its demand brings a slice back, whether or not requests come."""
+        reservation = self._reservation
+        reservation.wait_s = math.inf
+        while True:
+            [held] = reservation.slices
+            reservation.awaited = hosts_like(held)
+            while await reservation.is_intact():
+                await asyncio.sleep(_WATCH_S)
+            self._is_lost = True
+            self._dismiss()
+            reservation.release()
+            await reservation.acquire(lambda *_: None, again=True)
+            self._is_lost = False
 
     def _dismiss(self) -> None:
         while self._hosts:

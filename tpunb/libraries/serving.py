@@ -6,6 +6,7 @@ import functools
 import os
 from typing import Any
 
+from tpunb.fallback import or_warn
 from tpunb.hardware.parsing import parse_shape
 from tpunb.host.startup import OWNER_VARIABLE
 from tpunb.host.workspace import Workspace
@@ -52,7 +53,7 @@ def deploy(model: Any, shape: str, *arguments: Any, name: str = "model", port: i
     except BaseException:
         delete(name)
         raise
-    print(wire.serving_line(_listening_port(), f"/{name}"))
+    print(wire.serving_line(_listening_port(port), f"/{name}"))
 
 
 def delete(name: str = "model") -> None:
@@ -62,9 +63,10 @@ def delete(name: str = "model") -> None:
         serve.delete(name)
 
 
-def _listening_port() -> int:
-    from ray.serve.context import _get_global_client  # no public name has it
+def _listening_port(asked: int) -> int:
+    with or_warn("With this Ray, the port shown is wrong if Serve was already running on another."):
+        from ray.serve.context import _get_global_client  # no public name has it
 
-    client = _get_global_client()
-    assert client is not None
-    return int(client.http_config.port)
+        client: Any = _get_global_client()
+        return int(client.http_config.port)
+    return asked

@@ -20,7 +20,7 @@ for _flag in ("--yes", "--spot", "--flex-start"):
     _CLUSTER.add_argument(_flag, action="store_true")
 for _flag in (
     *("--context", "--name", "--namespace", "--idle-timeout", "--reservation", "--queue"),
-    *("--service-account", "--image", "--ray-version", "--user"),
+    *("--service-account", "--image", "--ray-version", "--user", "--bucket"),
 ):
     _CLUSTER.add_argument(_flag)
 

@@ -111,8 +111,8 @@ class SliceMagics(Magics):
 
         Start fresh kernels on the same slice, and bring the variables back unless --clear.
         """
-        from tpunb.client.overview import describe_restored
         from tpunb.magics.stage_view import StageView
+        from tpunb.protocol.reports import describe_restored
 
         options = _RESTART.parse(line)
         remote = remote_for(self.shell, options.driver)

@@ -1,8 +1,19 @@
 """The typed, versioned messages between a client and a slice's driver."""
 
+import re
+
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 PROFILED_CELL = "tpunb cell"  # the span in a trace that covers the cell
 PROFILE_FOLDER = "profile"  # in a host's folder
+BUCKET_VARIABLE = "TPUNB_BUCKET"  # in the pods of a RayCluster that was made with a bucket
+AWAY_S = 900  # how long a notebook that is offline keeps its place in a wait
+# Stages that a client tells apart.
+FREE_SLICE_STAGE = "Waiting for a free slice"
+QUEUED_STEPS_STAGE = "Waiting for queued steps"
+SET_BY_TPUNB = re.compile(
+    r"JAX_PLATFORMS|JAX_NUM_CPU_DEVICES|TPU_WORKER_(ID|HOSTNAMES)|TPU_SKIP_MDS_QUERY"
+    r"|MEGASCALE_(NUM_SLICES|SLICE_ID|COORDINATOR_ADDRESS)"
+)
 
 
 def join_address(host: str, port: int | str) -> str:

@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tpunb.fallback import or_warn
 from tpunb.protocol import functions
 
 _SHARED_ID = "tpunb-"
@@ -84,10 +85,11 @@ def class_ids(transfer: str) -> Iterator[str]:
 def _with_shared_id(cls: type, reduced: Any, cloudpickle: Any, ids: Iterator[str]) -> Any:
     """cloudpickle knows a class by a random id, which would make equal hosts differ."""
     make, arguments, *rest = reduced
-    is_by_value = make in (cloudpickle._make_skeleton_class, cloudpickle._make_skeleton_enum)
-    if is_by_value and not arguments[-2].startswith(_SHARED_ID):
-        arguments = (*arguments[:-2], next(ids), arguments[-1])
-        cloudpickle._lookup_class_or_track(arguments[-2], cls)
+    with or_warn("With this cloudpickle, equal classes are pulled as differing between hosts."):
+        is_by_value = make in (cloudpickle._make_skeleton_class, cloudpickle._make_skeleton_enum)
+        if is_by_value and not arguments[-2].startswith(_SHARED_ID):
+            cloudpickle._lookup_class_or_track(shared := next(ids), cls)
+            arguments = (*arguments[:-2], shared, arguments[-1])
     return make, arguments, *rest
 
 

@@ -1,14 +1,16 @@
-"""Puts the hosts' exceptions into words. Driver and client say them the same way."""
+"""Puts what happened on the hosts into words. Driver and client say it the same way."""
 
 from __future__ import annotations
 
 import textwrap
 
 from tpunb.hostsets import group_hosts, name_hosts
-from tpunb.protocol.messages import Raised
+from tpunb.protocol.messages import Raised, Restored
+from tpunb.units import plural
 
 _MOST_MESSAGE_LINES = 25
 _LONGEST_LINE = 1000
+_MOST_NAMES = 30
 
 
 def describe_errors(errors: list[Raised]) -> str:
@@ -28,6 +30,20 @@ def describe_stacks(by_host: dict[int, str]) -> str:
         f"{name_hosts(hosts)}:\n{textwrap.indent(stack or 'idle', '  ')}"
         for stack, hosts in group_hosts(by_host).items()
     )
+
+
+def describe_restored(restored: Restored) -> str:
+    names = ", ".join(restored.kept[:_MOST_NAMES] + ["…"] * (len(restored.kept) > _MOST_NAMES))
+    kept = (
+        f"Kept {plural(len(restored.kept), 'variable')}: {names}."
+        if names
+        else "No variable is kept."
+    )
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in sorted(restored.lost.items()):
+        by_reason.setdefault(reason, []).append(name)
+    lost = [f"  {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
+    return "\n".join([f"The kernels are fresh. {kept}", *(["Lost:", *lost] if lost else [])])
 
 
 def _describe_place(alike: list[Raised]) -> str:

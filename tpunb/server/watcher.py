@@ -14,13 +14,13 @@ from typing import Any
 from tpunb import settings
 from tpunb.client import registry
 from tpunb.client.cluster import Cluster
-from tpunb.client.overview import describe_restored
 from tpunb.client.registry import SliceRecord
 from tpunb.client.remote import Remote
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
 from tpunb.errors import TpunbError
 from tpunb.protocol.metrics import METRICS
+from tpunb.protocol.reports import describe_restored
 from tpunb.widgets.card_data import card_data
 from tpunb.widgets.monitor_data import backfill_frames, delta_data, layout_data
 from tpunb.widgets.picker_data import cluster_data

@@ -6,10 +6,10 @@ import threading
 from typing import Any
 
 from tpunb.client import notebook
-from tpunb.client.overview import describe_restored
 from tpunb.client.slice import Slice
 from tpunb.client.stages import StageLog
 from tpunb.errors import TpunbError
+from tpunb.protocol.reports import describe_restored
 from tpunb.widgets import assets
 from tpunb.widgets.card_data import card_data, stages_data
 from tpunb.widgets.live import LiveWidget

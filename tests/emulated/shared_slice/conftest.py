@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import PRELUDE, Notebook, release_all
+from tests.helpers import PRELUDE, WITH_NNX, Notebook, release_all
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -19,7 +19,7 @@ def no_records_from_other_modules():
 def notebook():
     """A new notebook on a 4x4 v6e, with `me` as each host's index and a sharded `x`."""
     notebook = Notebook()
-    notebook.run("import tpunb\n%tpu_slice 4x4 v6e --name shared\n%tpu %reset -f")
+    notebook.run(f"import tpunb\n%tpu_slice 4x4 v6e --name shared {WITH_NNX}\n%tpu %reset -f")
     notebook.run(PRELUDE)
     yield notebook
     notebook.close()

@@ -1,5 +1,8 @@
 """What makes the slice feel like the notebook's own kernel."""
 
+import gzip
+import json
+
 
 def test_auto_sends_plain_cells_to_the_slice(notebook):
     notebook.run("%tpu_auto on")
@@ -78,3 +81,14 @@ def test_a_profile_names_the_slow_host_and_survives_an_error(notebook, tmp_path)
     )
     assert len(list(tmp_path.glob("*/plugins/profile/*/host-*.xplane.pb"))) == 4
     assert len(list(tmp_path.glob("*/perfetto.json.gz"))) == 1
+
+
+def test_a_profile_has_the_steps_that_were_still_queued_when_the_cell_ended(notebook, tmp_path):
+    notebook.run(
+        "%%tpu\nbig = jax.numpy.ones((700, 700))\n"
+        "slow = jax.jit(lambda a: jax.numpy.sort(a @ a)); slow(big).block_until_ready();"
+    )
+    notebook.run(f"%%tpu_profile --to {tmp_path}\nfor _ in range(6): slow(big);")
+    [file] = tmp_path.glob("*/plugins/profile/*/host-0.trace.json.gz")
+    events = json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
+    assert sum(event.get("name", "").startswith("sort") and "dur" in event for event in events) == 6

@@ -11,6 +11,7 @@ def main() -> None:
     import socket
 
     from tpunb.clusters.emulator.record import EmulatorRecord
+    from tpunb.errors import TpunbError
     from tpunb.sweeper import Sweeper
 
     record = EmulatorRecord.model_validate_json(sys.argv[1])
@@ -21,8 +22,10 @@ def main() -> None:
         from tpunb.clusters.emulator.supervisor import Supervisor
 
         Supervisor(record, listener).run()
-    except BaseException:
+    except BaseException as error:
         traceback.print_exc()
+        cause = str(error) if isinstance(error, TpunbError) else f"{error!r}"[:400]
+        record.failure_path.write_text(cause)
     finally:
         os._exit(0)
 

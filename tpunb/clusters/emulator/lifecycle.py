@@ -32,6 +32,14 @@ LOCAL_ONLY = {
     "JAX_PLATFORMS": "cpu",
     "TPU_SKIP_MDS_QUERY": "1",
 }
+# Ray's own limits are a minute or less, which a busy laptop exceeds. See progress.py for ours.
+_PATIENT = {
+    "RAY_gcs_server_port_wait_time_s": "3600",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "3600",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "3600",
+    "RAY_agent_register_timeout_ms": "3600000",
+    "RAY_worker_register_timeout_seconds": "3600",
+}
 
 
 def connect_or_start(shapes: list[Shape], fixed: bool) -> tuple[EmulatorRecord, socket.socket]:
@@ -66,8 +74,13 @@ def _start(fixed_shapes: list[str] | None) -> tuple[EmulatorRecord, socket.socke
     # Under /tmp, not TMPDIR: Ray's socket paths must stay under 104 bytes.
     folder = Path(tempfile.mkdtemp(prefix="tpunb-", dir="/tmp"))
     record = EmulatorRecord(
-        mark=new_mark(), folder=folder, dashboard_port=port, fixed_shapes=fixed_shapes
+        mark=new_mark(),
+        folder=folder,
+        dashboard_port=port,
+        failure_path=emulator_file("failure"),
+        fixed_shapes=fixed_shapes,
     )
+    record.failure_path.write_text("")
     record.token_path.write_text(secrets.token_hex(32))
     emulator_file("json").write_text(record.model_dump_json())
     # Listening before the supervisor exists means that a second notebook finds it at once.
@@ -98,6 +111,7 @@ def _environment(record: EmulatorRecord) -> dict[str, str]:
     }
     return {
         **inherited,
+        **_PATIENT,
         **LOCAL_ONLY,
         record.mark: "1",
         "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]),

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import random
+import socket
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,12 +16,21 @@ from unittest import mock
 
 from ray.cluster_utils import Cluster
 
+from tpunb.errors import ClusterError
+from tpunb.fallback import or_warn
 from tpunb.hardware.inventory import WORKER_ID_LABEL
 from tpunb.hardware.shapes import Shape
 
 _ATTEMPTS = 3
 _CPUS = os.cpu_count() or 1
 _OBJECT_STORE_BYTES = 256 << 20
+_PORTS = range(20_000, 32_000)  # below those that the system hands out by itself
+_AGENT_PORTS = (
+    "runtime_env_agent_port",
+    "dashboard_agent_listen_port",
+    "metrics_agent_port",
+    "metrics_export_port",
+)
 _SYSTEM_CONFIG = {
     # Every worker here has a runtime env, so a prestarted one would only take memory and time.
     "enable_worker_prestart": False,
@@ -30,18 +43,19 @@ _SYSTEM_CONFIG = {
 class Nodes:
     def __init__(self, folder: Path, dashboard_port: int) -> None:
         self._folder, self._serials = folder, itertools.count()
+        self._ports = itertools.cycle(random.sample(_PORTS, len(_PORTS)))
         self._cluster = Cluster(shutdown_at_exit=False)
         # Without this file in its HOME, the head probes three clouds' metadata servers.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         with mock.patch.dict(os.environ, HOME=str(folder)):
-            self.head = self._cluster.add_node(
+            self.head = self._start_node(
+                "Ray's head",
                 num_cpus=4,
                 resources={"TPU": 0},  # even on a machine that has chips
                 object_store_memory=_OBJECT_STORE_BYTES,
                 include_dashboard=True,
                 dashboard_host="127.0.0.1",
                 dashboard_port=dashboard_port,
-                dashboard_agent_listen_port=0,
                 include_log_monitor=False,
                 no_monitor=True,
                 _system_config=_SYSTEM_CONFIG,
@@ -57,7 +71,6 @@ class Nodes:
             "TPU_ACCELERATOR_TYPE": shape.ray_pod_type,
             "TPU_TOPOLOGY": shape.topology,
         }
-        # Any more at once, and a raylet may give up on its slow agent.
         with mock.patch.dict(os.environ, identity), ThreadPoolExecutor(2 * _CPUS) as pool:
             yield from pool.map(lambda worker_id: self._add_host(shape, worker_id), worker_ids)
 
@@ -66,7 +79,8 @@ class Nodes:
         for attempts_left in reversed(range(_ATTEMPTS)):
             sockets = self._folder / f"host-{next(self._serials)}"  # Ray's own names would collide
             try:
-                return self._cluster.add_node(
+                return self._start_node(
+                    f"Emulated host {worker_id}",
                     num_cpus=2,
                     resources={"TPU": shape.chips_per_host, **head_resource},
                     labels={WORKER_ID_LABEL: str(worker_id)},
@@ -76,25 +90,53 @@ class Nodes:
                     plasma_store_socket_name=f"{sockets}-store",
                     runtime_env_dir_name=self._own_resources(sockets.name),
                 )
-            except Exception:
+            except ClusterError:
                 if not attempts_left:
                     raise
+
+    def _start_node(self, role: str, **options: Any) -> Any:
+        """Waits for as long as the node's processes live. Whoever asked gives up if they stall."""
+        # A raylet that is not told its agents' ports waits 30 s for them, and then aborts.
+        ports: dict[str, Any] = {name: next(filter(_is_free, self._ports)) for name in _AGENT_PORTS}
+        try:
+            node = self._cluster.add_node(**options, **ports)
+        except Exception as error:
+            raise ClusterError(f"{role} did not start.", f"Ray said: {error}"[:400]) from error
+        while not all(_is_listening(ports[name]) for name in _AGENT_PORTS[:2]):
+            if not self.is_alive(node):
+                raise ClusterError(f"{role} ended while it was starting.")
+            time.sleep(0.05)
+        return node
 
     def _own_resources(self, host: str) -> str:
         """A node unpacks a job's working folder afresh, deleting any copy that is there.
 
         Modules are unpacked once, so the nodes share those and their bytecode.
         """
-        modules = Path(self.head.get_runtime_env_dir_path(), "py_modules_files")
-        modules.mkdir(exist_ok=True)
-        own = modules.parent.with_name(f"resources-{host}")
-        own.mkdir()
-        (own / modules.name).symlink_to(modules)
-        return own.name
+        own = f"resources-{host}"
+        with or_warn("With this Ray, each emulated host compiles tpunb's modules for itself."):
+            modules = Path(self.head.get_runtime_env_dir_path(), "py_modules_files")
+            modules.mkdir(exist_ok=True)
+            modules.parent.with_name(own).mkdir()
+            (modules.parent.with_name(own) / modules.name).symlink_to(modules)
+        return own
 
     def remove(self, node: Any) -> None:
         self._cluster.remove_node(node, allow_graceful=True)
 
     @staticmethod
     def is_alive(node: Any) -> bool:
-        return bool(node.remaining_processes_alive())
+        with or_warn("With this Ray, the emulator does not replace a host that dies."):
+            return bool(node.remaining_processes_alive())
+        return True
+
+
+def _is_free(port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -16,6 +16,7 @@ class EmulatorRecord(BaseModel):
     mark: str  # in the environment of every process that belongs to it
     folder: Path
     dashboard_port: int
+    failure_path: Path = Path(os.devnull)  # says why it ended, and outlives its folder
     fixed_shapes: list[str] | None  # None: it grows on demand and exits when unused
 
     @property

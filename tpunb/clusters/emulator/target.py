@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterator
 
 from tpunb.clusters.emulator import lifecycle, memory
+from tpunb.clusters.emulator.progress import StartProgress
 from tpunb.clusters.emulator.record import EmulatorRecord, emulator_file, read_record
 from tpunb.clusters.ray_api import RayApi
 from tpunb.clusters.target import Growth, OnStage, Target
@@ -15,6 +16,7 @@ from tpunb.errors import ClusterError, error_named
 from tpunb.hardware.chips import CHIPS
 from tpunb.hardware.shapes import Shape, shapes_of
 from tpunb.memory import available_bytes
+from tpunb.protocol.versions import NEWEST_RAY
 
 _TICK_S = 0.25
 
@@ -84,12 +86,24 @@ def _ask(
             first_stage = (
                 "Finding emulated hosts" if record.ready_path.exists() else "Starting the emulator"
             )
-            if _follow(connection, claim, (first_stage, ""), on_stage):
+            if _follow(connection, claim, (first_stage, ""), _watched(record, on_stage)):
                 yield record
                 return
-    log = emulator_file("log")
-    last_lines = log.read_text(errors="replace").strip().splitlines()[-8:]
-    raise ClusterError("The emulator did not start.", *last_lines, f"The whole log is {log}.")
+    raise ClusterError(
+        "The emulator did not start.",
+        record.failure_path.read_text() or "Its process was killed.",
+        f"It is tested with Ray up to {NEWEST_RAY}. Its log is {emulator_file('log')}.",
+    )
+
+
+def _watched(record: EmulatorRecord, on_stage: OnStage) -> OnStage:
+    progress = StartProgress(record.mark)
+
+    def watch(name: str, detail: str) -> None:
+        on_stage(name, detail)
+        progress.check(f"{name}{detail and ', '}{detail}")
+
+    return watch
 
 
 def _follow(

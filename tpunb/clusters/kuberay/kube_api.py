@@ -11,6 +11,7 @@ import urllib3
 from kubernetes.client.rest import RESTClientObject
 
 from tpunb.clusters.kuberay.login import Login
+from tpunb.clusters.kuberay.raycluster import OLDEST_OPERATOR
 from tpunb.errors import ClusterError
 
 Object = dict[str, Any]
@@ -18,6 +19,18 @@ RAYCLUSTERS = "rayclusters.ray.io"
 
 _METHODS = {"get": "GET", "list": "GET", "create": "POST", "patch": "PATCH", "delete": "DELETE"}
 _TIMEOUT = urllib3.Timeout(connect=5, read=20)
+# A busy API server answers 429 before it does anything, so every verb can be sent again.
+_RETRY = urllib3.Retry(
+    total=None,
+    connect=1,
+    other=1,
+    redirect=False,
+    status=6,
+    status_forcelist=[429],
+    allowed_methods=None,
+    backoff_factor=0.25,
+    raise_on_status=False,
+)
 
 
 class NotFound(ClusterError):
@@ -121,6 +134,11 @@ class KubeApi:
                 "On GKE: gcloud container clusters update CLUSTER --location LOCATION "
                 "--update-addons=RayOperator=ENABLED",
             )
+        if response.status == 400 and group == "ray.io" and "unknown field" in message:
+            raise ClusterError(
+                f"This cluster's KubeRay is too old for tpunb's manifest: {message[-300:]}",
+                f"Upgrade GKE, or the operator and its CRDs, to {OLDEST_OPERATOR} or newer.",
+            )
         if response.status >= 300 or not is_json:
             error = {404: NotFound, 409: Conflict}.get(response.status, ClusterError)
             raise error(
@@ -138,7 +156,7 @@ class KubeApi:
                 body=None if body is None else json.dumps(body),
                 headers={**self.login.headers(), "Content-Type": content},
                 timeout=_TIMEOUT,
-                retries=urllib3.Retry(1, redirect=False),
+                retries=_RETRY.new(read=int(_METHODS[verb] == "GET")),
             )
         except urllib3.exceptions.HTTPError as error:
             raise self.unreachable(getattr(error, "reason", error)) from None

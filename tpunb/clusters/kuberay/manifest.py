@@ -1,30 +1,34 @@
-"""A RayCluster for some shapes, the least RBAC to use it, and its node pools. Pure."""
+"""A RayCluster for some shapes, and the least RBAC to use it. Pure."""
 
 from __future__ import annotations
 
-import importlib.metadata
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
-from tpunb.clusters.kuberay.names import kubernetes_name
+from tpunb.clusters.kuberay.gcloud import placement_policy, setup_commands, shape_name
+from tpunb.clusters.kuberay.options import OWN_ACCOUNT, ClusterOptions
 from tpunb.clusters.kuberay.raycluster import (
     ACCELERATOR_SELECTOR,
+    NEEDS_OPERATOR,
+    OLDEST_OPERATOR,
     QUEUE_LABEL,
     TOPOLOGY_SELECTOR,
     TPU_RESOURCE,
     Object,
 )
-from tpunb.errors import TpunbError
-from tpunb.hardware.inventory import POD_TYPE_LABEL, TOPOLOGY_LABEL
+from tpunb.hardware.inventory import GROUP_LABEL, POD_TYPE_LABEL, TOPOLOGY_LABEL
 from tpunb.hardware.shapes import Shape
-from tpunb.units import parse_duration
+from tpunb.protocol import BUCKET_VARIABLE
+from tpunb.units import MAX_DURATION_S
 
-_LONGEST_NAME = 41  # KubeRay cuts the names that it derives from longer ones
-_LEAST_IDLE_S = 600  # a slice's first host must outlast the start of its last
+# Two heads, the autoscaler and a RayJob's submitter fit one e2-standard-8 beside GKE's own pods.
+_HEAD_REQUESTS = {"cpu": "2", "memory": "10Gi", "ephemeral-storage": "10Gi"}
+_HEAD_LIMITS = {"cpu": "4", "memory": "16Gi"}
+_HOST_DISK = "30Gi"  # for packages, logs and files; GKE's default boot disk leaves about 44
+# By default the autoscaler deletes a pod that has waited an hour, and with it its place in a queue.
+AUTOSCALER_ENV = {"RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S": str(MAX_DURATION_S)}
 _CPUS_PER_CHIP, _GIB_PER_CHIP = 6, 32  # below every TPU machine's own ratio
 
 # The verbs that connecting, scaling and explaining a wait take.
@@ -36,49 +40,11 @@ LEAST_RBAC = {
 }
 
 
-@dataclass
-class ClusterOptions:
-    name: str = "tpunb"
-    namespace: str = "default"
-    max_slices: int = 1
-    idle_timeout: str = "10m"
-    spot: bool = False
-    flex_start: bool = False
-    reservation: str | None = None
-    queue: str | None = None
-    service_account: str | None = None
-    image: str | None = None
-    ray_version: str | None = None
-    user: str | None = None
-
-    def __post_init__(self) -> None:
-        self.name = kubernetes_name(self.name, "a RayCluster", _LONGEST_NAME)
-        for field in ("namespace", "reservation", "queue", "service_account"):
-            if (typed := getattr(self, field)) is not None:
-                setattr(self, field, kubernetes_name(typed, f"a {field.replace('_', ' ')}"))
-        if self.spot + self.flex_start + bool(self.reservation) > 1:
-            raise TpunbError("Choose one of --spot, --flex-start and --reservation.")
-        if not 1 <= self.max_slices <= 256:
-            raise TpunbError(f"--max-slices takes a number from 1 to 256, not {self.max_slices}.")
-        self.idle_s = round(parse_duration(self.idle_timeout, "--idle-timeout"))
-        if self.idle_s < _LEAST_IDLE_S:
-            raise TpunbError(
-                "--idle-timeout must be at least 10m.",
-                "With less, Ray can take back a slice's first host before its last has started.",
-            )
-        tagged = (
-            re.search(r":(\d+\.\d+\.\d+)\b", self.image or "")
-            if "rayproject/" in (self.image or "")
-            else None
-        )
-        self.ray_version = self.ray_version or (
-            tagged[1] if tagged else importlib.metadata.version("ray")
-        )
-        self.image = self.image or f"rayproject/ray:{self.ray_version}-py312-tpu"
-
-
 def manifest_text(shapes: Sequence[Shape], options: ClusterOptions) -> str:
-    return as_yaml(setup_commands(shapes, options), [ray_cluster(shapes, options), *rbac(options)])
+    return as_yaml(
+        setup_commands(shapes, options),
+        [*service_accounts(options), ray_cluster(shapes, options), *rbac(options)],
+    )
 
 
 def as_yaml(comments: Sequence[str], documents: Sequence[Object]) -> str:
@@ -92,10 +58,11 @@ def as_yaml(comments: Sequence[str], documents: Sequence[Object]) -> str:
 
 def ray_cluster(shapes: Sequence[Shape], options: ClusterOptions) -> Object:
     metadata: Object = {"name": options.name, "namespace": options.namespace}
+    metadata["annotations"] = {NEEDS_OPERATOR: OLDEST_OPERATOR}
     if options.queue:
         metadata["labels"] = {QUEUE_LABEL: options.queue}
-        metadata["annotations"] = {"kueue.x-k8s.io/elastic-job": "true"}  # or it may not autoscale
-    head = _pod("ray-head", {"cpu": "4", "memory": "16Gi"}, options)
+        metadata["annotations"]["kueue.x-k8s.io/elastic-job"] = "true"  # or it may not autoscale
+    head = _pod("ray-head", _HEAD_REQUESTS, _HEAD_LIMITS, options)
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayCluster",
@@ -104,11 +71,26 @@ def ray_cluster(shapes: Sequence[Shape], options: ClusterOptions) -> Object:
             "rayVersion": options.ray_version,
             "authOptions": {"mode": "token"},
             "enableInTreeAutoscaling": True,
-            "autoscalerOptions": {"version": "v2", "idleTimeoutSeconds": options.idle_s},
+            "autoscalerOptions": {
+                "version": "v2",
+                "idleTimeoutSeconds": options.idle_s,
+                "env": _as_env(AUTOSCALER_ENV),
+            },
             "headGroupSpec": {"rayStartParams": {}, "template": {"spec": head}},
-            "workerGroupSpecs": [_worker_group(shape, options) for shape in dict.fromkeys(shapes)],
+            "workerGroupSpecs": [
+                _worker_group(shape, number, options)
+                for shape in dict.fromkeys(shapes)
+                for number in range(options.max_slices)
+            ],
         },
     }
+
+
+def service_accounts(options: ClusterOptions) -> list[Object]:
+    """One that the user named is theirs to make."""
+    metadata = {"name": OWN_ACCOUNT, "namespace": options.namespace}
+    account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}
+    return [account] if options.service_account == OWN_ACCOUNT else []
 
 
 def rbac(options: ClusterOptions) -> list[Object]:
@@ -141,41 +123,7 @@ def rbac(options: ClusterOptions) -> list[Object]:
     return [role, binding] if options.user else [role]
 
 
-def setup_commands(shapes: Sequence[Shape], options: ClusterOptions) -> list[str]:
-    lines = [
-        "Once, with CLUSTER, LOCATION and ZONE set. The Ray add-on brings the TPU webhook:",
-        "  gcloud container clusters update $CLUSTER --location $LOCATION "
-        "--update-addons=RayOperator=ENABLED",
-        "Node pools that scale from zero. A slice of several hosts needs a pool of its own:",
-    ]
-    for shape in dict.fromkeys(shapes):
-        lines += [f"  {line}" for line in _node_pools(shape, options)]
-    if options.queue:
-        lines.append(
-            "Kueue needs its ElasticJobsViaWorkloadSlices feature for a cluster that scales."
-        )
-    if not options.user:
-        role = f"{options.name}-user"
-        lines += [
-            "Let someone use it:",
-            f"  kubectl -n {options.namespace} create rolebinding {role} --role {role} "
-            "--user EMAIL",
-        ]
-    return [*lines, f"Then, in a notebook: %tpu_connect {options.namespace}/{options.name}"]
-
-
-def _group_name(shape: Shape) -> str:
-    return f"{shape.chip.name}-{shape.topology}"
-
-
-def _placement_policy(shape: Shape) -> str | None:
-    return f"tpunb-{_group_name(shape)}" if shape.chip.name == "v7x" and shape.hosts > 1 else None
-
-
-def _pod(container: str, resources: dict[str, str], options: ClusterOptions) -> Object:
-    limits = {
-        name: amount for name, amount in resources.items() if name == TPU_RESOURCE
-    } or resources
+def _pod(container: str, requests: Object, limits: Object, options: ClusterOptions) -> Object:
     return {
         **({"serviceAccountName": options.service_account} if options.service_account else {}),
         "restartPolicy": "Never",  # the v2 autoscaler takes a pod for one Ray node
@@ -183,26 +131,41 @@ def _pod(container: str, resources: dict[str, str], options: ClusterOptions) -> 
             {
                 "name": container,
                 "image": options.image,
-                "resources": {"requests": resources, "limits": limits},
+                "resources": {"requests": requests, "limits": limits},
+                **({"env": _as_env({BUCKET_VARIABLE: options.bucket})} if options.bucket else {}),
             }
         ],
     }
 
 
-def _worker_group(shape: Shape, options: ClusterOptions) -> Object:
-    chips = shape.chips_per_host
+def accelerator_resource(shape: Shape) -> str:
+    """Train's workers ask for it, and the autoscaler knows of it only from a group's resources."""
+    return f"accelerator_type:{shape.chip.ray_accelerator_type}"
+
+
+def _as_env(values: dict[str, str]) -> list[Object]:
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def _worker_group(shape: Shape, number: int, options: ClusterOptions) -> Object:
+    """One slice. Within a group, slices' names are reused and the autoscaler can overshoot."""
+    chips, name = shape.chips_per_host, shape_name(shape) + f"-n{number + 1}" * (number > 0)
     # No CPU or memory limit: the pod has its machine to itself, and JAX should use all of it.
     resources = {
         "cpu": str(_CPUS_PER_CHIP * chips),
         "memory": f"{_GIB_PER_CHIP * chips}Gi",
+        "ephemeral-storage": _HOST_DISK,
         TPU_RESOURCE: str(chips),
     }
-    pod = _pod("ray-worker", resources, options)
+    pod = _pod("ray-worker", resources, {TPU_RESOURCE: str(chips)}, options)
+    # A restart's snapshot goes here. KubeRay's own volume would stop at the memory request.
+    pod["volumes"] = [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
+    pod["containers"][0]["volumeMounts"] = [{"name": "shared-memory", "mountPath": "/dev/shm"}]
     capacity = {
         "gke-spot": options.spot and "true",
         "gke-flex-start": options.flex_start and "true",
         "reservation-name": options.reservation,
-        "placement-policy-name": _placement_policy(shape),
+        "placement-policy-name": placement_policy(shape),
     }
     pod["nodeSelector"] = {
         ACCELERATOR_SELECTOR: shape.gke_accelerator,
@@ -210,43 +173,19 @@ def _worker_group(shape: Shape, options: ClusterOptions) -> Object:
         **{f"cloud.google.com/{name}": value for name, value in capacity.items() if value},
     }
     return {
-        "groupName": _group_name(shape),
+        "groupName": name,
         "replicas": 0,
         "minReplicas": 0,
-        "maxReplicas": options.max_slices,
+        "maxReplicas": 1,
         "numOfHosts": shape.hosts,
         # The autoscaler matches pending demand against these, before any node exists.
         "labels": {
             POD_TYPE_LABEL: shape.ray_pod_type,
             TOPOLOGY_LABEL: shape.topology,
             "ray.io/accelerator-type": shape.chip.ray_accelerator_type,
+            GROUP_LABEL: name,
         },
+        "resources": {accelerator_resource(shape): "1"},
         "rayStartParams": {},
         "template": {"spec": pod},
     }
-
-
-def _node_pools(shape: Shape, options: ClusterOptions) -> list[str]:
-    lines, flags = [], [f"--machine-type {shape.machine_type()}"]
-    if policy := _placement_policy(shape):
-        lines.append(
-            f"gcloud compute resource-policies create workload-policy {policy} --region $LOCATION "
-            f"--type HIGH_THROUGHPUT --accelerator-topology {shape.topology}"
-        )
-        flags.append(f"--placement-policy {policy}")
-    elif shape.hosts > 1:
-        flags.append(f"--tpu-topology {shape.topology}")
-    most_nodes = shape.hosts if shape.hosts > 1 else options.max_slices
-    flags.append(f"--num-nodes 0 --enable-autoscaling --min-nodes 0 --max-nodes {most_nodes}")
-    if options.spot:
-        flags.append("--spot")
-    if options.flex_start:
-        flags.append("--flex-start --reservation-affinity none --no-enable-autorepair")
-    if options.reservation:
-        flags.append(f"--reservation-affinity specific --reservation {options.reservation}")
-    for number in range(options.max_slices if shape.hosts > 1 else 1):
-        lines.append(
-            f"gcloud container node-pools create {_group_name(shape)}-{number} --cluster $CLUSTER "
-            f"--location $LOCATION --node-locations $ZONE {' '.join(flags)}"
-        )
-    return lines

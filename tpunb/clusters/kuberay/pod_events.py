@@ -8,7 +8,10 @@ from tpunb.clusters.kuberay.raycluster import Object
 
 # By what a reason or message contains. The more telling come first.
 _MEANINGS = (
-    (("quota exceeded",), "out of quota: raise the project's TPU quota, or ask for another shape"),
+    (
+        ("quota exceeded", "quota_exceeded", "' exceeded"),
+        "out of quota: raise the project's TPU quota, or ask for another shape",
+    ),
     (("exceeded quota",), "the namespace's ResourceQuota does not allow more pods"),
     (
         ("out of resources", "stockout", "resource_pool_exhausted"),
@@ -23,12 +26,12 @@ _MEANINGS = (
         ("schedulinggated", "provisioningrequest"),
         "queued: waiting for Kueue or for flex-start capacity",
     ),
-    (("pulling",), "pulling the image"),
     (
         ("max node group size",),
         "the node pool is at its largest size: add a pool for another slice",
     ),
     (("in backoff after failed scale-up",), "GKE failed to add nodes, and will try again"),
+    (("pulling",), "pulling the image"),
     (("triggered scale-up", "triggeredscaleup"), "GKE is adding nodes"),
     (("nottriggerscaleup",), "no node pool can grow to fit: check the pools' topology"),
     (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ ACCELERATOR_SELECTOR = "cloud.google.com/gke-tpu-accelerator"
 TOPOLOGY_SELECTOR = "cloud.google.com/gke-tpu-topology"
 TPU_RESOURCE = "google.com/tpu"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+NEEDS_OPERATOR, OLDEST_OPERATOR = "tpunb.dev/needs-kuberay", "1.5.1"
 _REPLICA_LABELS = ("ray.io/worker-group-replica-name", "replicaIndex")
 
 
@@ -32,10 +34,16 @@ class Group:
     fewest: int
     most: int
     labels: dict[str, str]
+    tpu_containers: int = 1
 
     @property
     def fault(self) -> str | None:
         """KubeRay's TPU webhook checks this only when the cluster is created."""
+        if self.tpu_containers > 1:
+            return (
+                f"its chips are split over {self.tpu_containers} containers, and tpunb runs one "
+                f"JAX process on a host, so give the first all {self.chips_per_host}"
+            )
         if self.chips_per_host not in self.shape.chips_per_host_options:
             wanted = " or ".join(map(str, self.shape.chips_per_host_options))
             return (
@@ -65,7 +73,9 @@ def tpu_groups(cluster: Object) -> list[Group]:
     for index, spec in enumerate(cluster["spec"].get("workerGroupSpecs") or []):
         with contextlib.suppress(KeyError, IndexError, ValueError, ShapeError):  # no TPU group
             pod = spec["template"]["spec"]
-            selector, resources = pod["nodeSelector"], pod["containers"][0]["resources"]
+            selector = pod["nodeSelector"]
+            if not (chips := list(filter(None, map(_chips_of, pod["containers"])))):
+                continue
             fewest, most = spec.get("minReplicas", 0), spec.get("maxReplicas", 2**31 - 1)
             if spec.get("suspend"):
                 fewest = most = 0
@@ -74,19 +84,49 @@ def tpu_groups(cluster: Object) -> list[Group]:
                     index=index,
                     name=spec["groupName"],
                     shape=parse_shape(selector[TOPOLOGY_SELECTOR], selector[ACCELERATOR_SELECTOR]),
-                    chips_per_host=int(
-                        {**resources.get("requests", {}), **resources.get("limits", {})}[
-                            TPU_RESOURCE
-                        ]
-                    ),
+                    chips_per_host=sum(chips),
                     hosts=spec.get("numOfHosts", 1),
                     replicas=min(max(spec.get("replicas", 0), fewest), most),
                     fewest=fewest,
                     most=most,
                     labels=spec.get("labels") or {},
+                    tpu_containers=len(chips),
                 )
             )
     return groups
+
+
+def slices_by_shape(groups: list[Group], count: Callable[[Group], int]) -> dict[Shape, int]:
+    totals: dict[Shape, int] = {}
+    for group in (group for group in groups if not group.fault):
+        totals[group.shape] = totals.get(group.shape, 0) + count(group)
+    return totals
+
+
+def _chips_of(container: Object) -> int:
+    resources = container.get("resources", {})
+    return int(
+        {**resources.get("requests", {}), **resources.get("limits", {})}.get(TPU_RESOURCE, 0)
+    )
+
+
+def operator_fault(cluster: Object, pods: list[Object]) -> str | None:
+    """KubeRay states its version nowhere that a user may read, but an old one leaves traces."""
+    spec, is_ours = cluster["spec"], NEEDS_OPERATOR in cluster["metadata"].get("annotations", {})
+    ignored = []
+    if is_ours and not any(group.labels for group in tpu_groups(cluster)):
+        ignored.append("the groups' labels")  # its CRD pruned them
+    wants_token = (spec.get("authOptions") or {}).get("mode") == "token"
+    if (is_ours and "authOptions" not in spec) or (
+        wants_token and any("RAY_AUTH_MODE" not in pod_env(pod) for pod in pods)
+    ):
+        ignored.append("authOptions")
+    if not ignored:
+        return None
+    return (
+        f"KubeRay has ignored {' and '.join(ignored)}, as versions before {OLDEST_OPERATOR} do.\n"
+        "Upgrade GKE, or the operator and its CRDs, and create the RayCluster again."
+    )
 
 
 def find_replicas(pods: list[Object]) -> list[Replica]:

@@ -16,6 +16,7 @@ from tpunb.clusters.kuberay.raycluster import (
     Replica,
     condition,
     find_replicas,
+    pod_env,
     tpu_groups,
 )
 from tpunb.clusters.kuberay.scale_plan import Change
@@ -93,6 +94,17 @@ class Scaler:
             return changes
 
         self._change(plan)
+
+    def leaving(self, shape: Shape) -> list[str]:
+        """Slices whose pods are being deleted. Ray still offers them until they are gone."""
+        scene = self._look()
+        named = scale_plan.pods_named_for_deletion(scene.cluster)
+        doomed = {
+            pod_env(pod).get("TPU_NAME")
+            for pod in scene.pods
+            if pod["metadata"].get("deletionTimestamp") or pod["metadata"]["name"] in named
+        }
+        return [s.name for s in scene.slices if s.shape == shape and s.free and s.name in doomed]
 
     def describe_progress(self, shape: Shape) -> str | None:
         """None if no hosts are on their way."""

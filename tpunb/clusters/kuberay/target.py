@@ -13,13 +13,13 @@ from tpunb import settings
 from tpunb.clusters.kuberay import dashboard, raycluster, scale_plan
 from tpunb.clusters.kuberay.kube_api import RAYCLUSTERS, Forbidden, KubeApi, NotFound
 from tpunb.clusters.kuberay.login import Login
-from tpunb.clusters.kuberay.raycluster import Group, Object, tpu_groups
+from tpunb.clusters.kuberay.raycluster import Group, Object, slices_by_shape, tpu_groups
 from tpunb.clusters.kuberay.scaling import Scaler
 from tpunb.clusters.kuberay.tunnel import Tunnel
 from tpunb.clusters.ray_api import RayApi
 from tpunb.clusters.target import Growth, OnStage, Target
 from tpunb.errors import ClusterError, ReservationError
-from tpunb.hardware.inventory import POD_TYPE_LABEL, TOPOLOGY_LABEL
+from tpunb.hardware.inventory import GROUP_LABEL, POD_TYPE_LABEL, TOPOLOGY_LABEL
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import join_address
 from tpunb.protocol.messages import AwaitedHosts
@@ -96,14 +96,21 @@ class KubeRayTarget(Target):
         on_stage("Checking the worker groups", "")
         if sum(group.most for group in self._groups_of(shape, afresh=True)) < count:
             raise self._not_offered(shape, count)
+        while leaving := self._scaler.leaving(shape):
+            on_stage("Waiting for old hosts to go", f"{', '.join(leaving)} is being deleted")
+            time.sleep(1)
         self._scaler.grow(shape, unsubmitted=count)
         yield self._ray()
 
     def awaited_hosts(self, shape: Shape) -> AwaitedHosts | None:
-        for group in self._groups_of(shape)[:1]:
+        groups = self._groups_of(shape, afresh=True)
+        for group in groups[:1]:
             # Ray's autoscaler knows only the labels that the group declares.
             declared = {n: v for n, v in group.labels.items() if n == TOPOLOGY_LABEL}
             selector = {POD_TYPE_LABEL: shape.ray_pod_type, **declared}
+            # Only groups that are asked for already, so that the autoscaler starts no other.
+            if asked := [g.labels.get(GROUP_LABEL, "") for g in groups if g.replicas]:
+                selector.update({GROUP_LABEL: f"in({','.join(asked)})"} if all(asked) else {})
             return AwaitedHosts(chips_per_host=group.chips_per_host, selector=selector)
         return None
 
@@ -118,6 +125,8 @@ class KubeRayTarget(Target):
 
     def caveat(self, shape: Shape) -> str | None:
         cluster = self.read()
+        if fault := raycluster.operator_fault(cluster, []):
+            return fault
         added = scale_plan.added_slices(cluster, self._groups_of(shape))
         if cluster["spec"].get("enableInTreeAutoscaling") or not any(added.values()):
             return None
@@ -162,6 +171,7 @@ class KubeRayTarget(Target):
                 "head not ready": (
                     f"The head of the RayCluster {name} is not ready.",
                     why.get("message") or why.get("reason", ""),
+                    raycluster.operator_fault(cluster, []) or "",
                     f"A new one takes a few minutes. See why with: {head}",
                 ),
             }.get(
@@ -197,13 +207,14 @@ class KubeRayTarget(Target):
 
     def _not_offered(self, shape: Shape, count: int) -> ReservationError:
         groups = tpu_groups(self.read(afresh=False))
-        offers = [f"{g.shape} (up to {plural(g.most, 'slice')})" for g in groups if not g.fault]
+        most = slices_by_shape(groups, lambda group: group.most)
+        offers = [f"{offered} (up to {plural(n, 'slice')})" for offered, n in most.items()]
         return ReservationError(
             f"No worker group of {self.cluster_name} can give {plural(count, f'{shape} slice')}.",
             *(f"The group {g.name} cannot work: {g.fault}." for g in groups if g.fault),
             f"It has: {', '.join(offers)}." if offers else "",
-            "Raise maxReplicas, or add the group from: tpunb manifest "
-            f"{shape.topology}:{shape.chip.name}",
+            f"Add the groups from: tpunb manifest {shape.topology}:{shape.chip.name}"
+            + f" --max-slices {count}" * (count > 1),
         )
 
     def _missing(self) -> NotFound:

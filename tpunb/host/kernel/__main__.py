@@ -11,8 +11,9 @@ import sys
 
 from tornado.ioloop import IOLoop
 
+from tpunb import fallback
 from tpunb.errors import ReservationError
-from tpunb.host.kernel import progress
+from tpunb.host.kernel import progress, startup_settings
 from tpunb.host.kernel.app import create_app
 from tpunb.host.kernel.files import Files
 from tpunb.host.kernel.guard import Guard
@@ -56,7 +57,10 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
     guard, parcels = Guard(ledger, interrupts), Parcels(plan.address)
     services, reloader = Services(kernel, guard), Reloader(shell.user_ns, workspace.work)
     kernel.before_cell, kernel.after_cell = reloader.reload, services.after_cell
+    kernel.ledger = ledger
     shell.ast_transformers.append(reloader)
+    warnings: list[str] = []
+    fallback.warn_through(warnings.append)
     try:
         if plan.is_ray_driver:
             from tpunb.host.kernel.ray_start import start_ray
@@ -64,9 +68,12 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
             report, own_services = start_ray(reloader), list[object]()
         else:
             report, own_services = _start_jax(plan, shell, guard, services, reloader)
+            startup_settings.watch(outbox)
     except Exception as error:
         side.fail(call_id, ReservationError(f"{type(error).__name__}: {error}"))
         return
+    report = dataclasses.replace(report, warnings=warnings)
+    fallback.warn_through(lambda warning: outbox.send("note", warning))
     kernel.session.comms.is_shown = report.process_index == 0
     workspace.extend_path()
     gc.freeze()

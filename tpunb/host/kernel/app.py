@@ -19,6 +19,7 @@ from traitlets.config import Config
 
 from tpunb.host.kernel.comms import Comms
 from tpunb.host.kernel.interrupts import Interrupts
+from tpunb.host.kernel.ledger import Ledger
 from tpunb.host.kernel.outbox import Outbox
 from tpunb.host.kernel.shell import HostShell
 from tpunb.protocol import WIDGET_VIEW
@@ -77,6 +78,7 @@ class HostKernel(IPythonKernel):
     shell: HostShell
     session: OutboxSession
     outbox: Outbox
+    ledger: Ledger
     before_cell: Callable[[], None]
     after_cell: Callable[[], dict[str, Any]]  # what the driver should know besides an error
 
@@ -88,7 +90,7 @@ class HostKernel(IPythonKernel):
             with self.shell.interrupts.cell(cell["number"]):
                 self.session.comms.begin_cell(cell["number"])
                 self.before_cell()
-                with _traced_as(cell["profile"]):
+                with self._traced_as(cell["profile"]):
                     await self._run(code)
         except BaseException:  # the driver must hear of the cell's end, whatever went wrong
             self.shell.showtraceback()
@@ -111,13 +113,12 @@ class HostKernel(IPythonKernel):
             shell.events.trigger("post_execute")
             shell.events.trigger("post_run_cell", result)
 
+    def _traced_as(self, run: str | None) -> contextlib.AbstractContextManager[None]:
+        if run is None:
+            return contextlib.nullcontext()
+        from tpunb.host.kernel.profiling import profiled
 
-def _traced_as(run: str | None) -> contextlib.AbstractContextManager[None]:
-    if run is None:
-        return contextlib.nullcontext()
-    from tpunb.host.kernel.profiling import profiled
-
-    return profiled(run)
+        return profiled(run, self.ledger, self.shell.interrupts)
 
 
 def _may_await(code: str) -> bool:

@@ -9,14 +9,14 @@ from typing import Any
 import jax
 from IPython.core.interactiveshell import InteractiveShell
 
-from tpunb.host.kernel import array_map
+from tpunb.host.kernel import array_map, array_store
 from tpunb.units import format_bytes, plural
 
 
 def describe_sharded_arrays(shell: InteractiveShell, chip_of: dict[int, int]) -> None:
     assert shell.display_formatter is not None
     formatters = shell.display_formatter.formatters
-    array_type = type(jax.device_put(0))  # jax.Array is not among its bases
+    array_type = array_store.plain_array_type()  # jax.Array is not among its bases
 
     def as_html(array: Any) -> str | None:
         if array.is_deleted() or array.sharding.is_fully_replicated:

@@ -4,31 +4,49 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
+import os
 import sys
 
-from jax._src.lib import _jax
+from tpunb.fallback import or_warn
 
-_FAILBIT = 4
-
-
-def bind_to(address: str) -> None:
-    """Gloo would listen wherever the machine's name resolves, which is often not loopback."""
-    make = functools.partial(_jax.make_gloo_tcp_collectives, hostname=address)
-    _jax.make_gloo_tcp_collectives = make
+_FILENO_OFFSET = 112  # in glibc's FILE, on 64 bits
+_UNBUFFERED = 2
 
 
-def silence() -> None:
+def set_up(address: str) -> None:
+    with or_warn(
+        "With this JAX, emulated hosts' collectives listen wherever this machine's name "
+        "resolves, which may not be loopback."
+    ):
+        _bind_to(address)
+    if sys.platform == "linux":
+        with or_warn("On this system, cells show Gloo's messages about its connections."):
+            _silence()
+
+
+def _bind_to(address: str) -> None:
+    from jax._src.lib import _jax
+
+    make = _jax.make_gloo_tcp_collectives
+    if "hostname" not in (inspect.getdoc(make) or ""):  # a C++ function's only signature
+        raise TypeError("make_gloo_tcp_collectives takes no hostname")
+    _jax.make_gloo_tcp_collectives = functools.partial(make, hostname=address)
+
+
+def _silence() -> None:
     """Gloo prints to std::cout for each device group, from several threads at once.
 
-    The pieces interleave, so no filter could match them. Marking the stream as failed stops
-    them, and spares Python's, C's and child processes' output.
+    The pieces interleave, so no filter could match them, and newer jaxlibs hide their std::cout.
+    Every std::cout keeps the C stream that it started with, so this sends that one nowhere, and
+    gives C a new one. Python's, C's and child processes' output is spared.
     """
-    if sys.platform != "linux":
-        return
-    library = ctypes.CDLL("libstdc++.so.6")
-    cout = ctypes.c_void_p.in_dll(library, "_ZSt4cout")
-    assert cout.value is not None
-    # The vtable says where the ostream's virtual base, which holds the state, starts.
-    base_offset = ctypes.c_ssize_t.from_address(cout.value - 3 * ctypes.sizeof(cout)).value
-    set_state = library._ZNSt9basic_iosIcSt11char_traitsIcEE8setstateESt12_Ios_Iostate
-    set_state(ctypes.c_void_p(ctypes.addressof(cout) + base_offset), _FAILBIT)
+    libc = ctypes.CDLL(None)
+    stdout = ctypes.c_void_p.in_dll(libc, "stdout")
+    descriptor = ctypes.c_int.from_address((stdout.value or 0) + _FILENO_OFFSET)
+    if descriptor.value != 1:
+        raise LookupError("its C library is not glibc")
+    libc.fdopen.restype = ctypes.c_void_p
+    stdout.value = libc.fdopen(1, b"w")
+    libc.setvbuf(stdout, None, _UNBUFFERED, 0)
+    descriptor.value = os.open(os.devnull, os.O_WRONLY)

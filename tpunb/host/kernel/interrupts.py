@@ -50,6 +50,11 @@ class Interrupts:
             self.boundaries.disarm()
             self._cell, self._in_user_code, self.awaiting = None, 0, None
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether a Stop came while no code of the user's was running."""
+        return self._pending
+
     def enter_user_code(self) -> None:
         if self.boundaries.armed and not self._in_user_code:  # between the cell's statements
             self._pending, self.stopped_at = True, StopPoint("", 0)

@@ -19,8 +19,7 @@ from tpunb.protocol import join_address
 def start_jax(plan: KernelPlan) -> DeviceReport:
     options: dict[str, Any] = {}
     if is_emulated(os.environ):
-        gloo.bind_to(plan.address)
-        gloo.silence()
+        gloo.set_up(plan.address)
         # On a TPU the runtime sets each device's slice_index.
         takes_partition = (
             "partition_index" in inspect.signature(jax.distributed.initialize).parameters

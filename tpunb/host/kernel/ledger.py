@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tpunb.host.kernel.programs import Program
@@ -29,11 +29,14 @@ class Ledger:
     def __init__(self) -> None:
         self.launches = 0  # of any program, from any thread
         self.serial = 0
+        self.on_outputs: Callable[[Sequence[Any]], None] | None = None
         # By the hosts that take part, since a program on some hosts' devices concerns only those.
         self.books: dict[str, deque[Entry]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
 
     def record(self, program: Program | None, outputs: Sequence[Any]) -> None:
         self.launches += 1
+        if self.on_outputs:
+            self.on_outputs(outputs)
         if program and program.communicates:
             book = self.books[program.hosts]
             count, digest = book[-1][:2] if book else (0, 0)

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from ray import cloudpickle  # on every host, whatever its image
 
-from tpunb.host.kernel import array_store, registrations
+from tpunb.host.kernel import array_internals, array_store, registrations
 from tpunb.host.kernel.libraries import library_of
 from tpunb.protocol.functions import reduce_custom_vjp, reduce_function
 
@@ -43,6 +43,8 @@ def dumps(value: Any, namespace: dict[str, Any], store: Callable[[Any], Any]) ->
                 item.dtype, jax.dtypes.prng_key
             ):
                 return _make_key, (jax.random.key_data(item), str(jax.random.key_impl(item)))
+            if isinstance(item, jax.Array) and array_store.is_unreduced(item):
+                return array_internals.reduce_unreduced(item)
             reduced = reduce_custom_vjp(item) or super().reducer_override(item)
             is_copied = isinstance(item, types.FunctionType) and reduced is not NotImplemented
             if is_copied and _is_module_scope(item.__globals__):

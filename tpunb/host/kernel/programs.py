@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,10 @@ _COLLECTIVE = re.compile(
     r" = ([^\n]*?) (all-(?:reduce|gather|to-all)|ragged-all-to-all|reduce-scatter"
     r"|collective-(?:permute|broadcast)|send|recv)(?:-start)?\(([^\n]*)"
 )
-_OPERATION = re.compile(r'op_name="([^"]*)"')
+_REDUCER = re.compile(r"to_apply=%?([\w.-]+)")
+_LAST_OPCODE = re.compile(
+    r"^%?([\w.-]+) .*\{\n(?:  .*\n)*?  ROOT \S+ = .*? ([\w-]+)\(", re.MULTILINE
+)
 # Pallas kernels that talk to other chips are opaque calls, which say so in their settings.
 _TALKING_KERNEL = re.compile(r'has_communication\\?"?: ?true')
 _SHOWN_OUTPUTS = 2
@@ -28,25 +31,28 @@ class Program:
     communicates: bool
 
 
-def identify(executable: Any, shardings: Sequence[Any], outputs: Sequence[Any]) -> Program | None:
-    """None for a program on one host's devices."""
-    devices = {device for sharding in set(shardings) for device in sharding.device_set}
-    hosts = {device.process_index for device in devices}
-    if len(hosts) < 2:
-        return None
-    module = executable.hlo_modules()[0]
-    collectives = find_collectives(module.to_string())
-    shapes = [output.str_short(short_dtypes=True).partition("{")[0] for output in outputs]
+def hosts_of(shardings: Sequence[Any]) -> set[int]:
+    return {device.process_index for sharding in set(shardings) for device in sharding.device_set}
+
+
+def describe(name: str, hlo: str, shapes: list[str], hosts: Collection[int]) -> Program:
+    collectives = find_collectives(hlo)
     shown = ", ".join(shapes[:_SHOWN_OUTPUTS] + ["…"] * (len(shapes) > _SHOWN_OUTPUTS))
-    label = f"{module.name.removeprefix('jit_')} → {shown or 'nothing'}"
-    digest = zlib.crc32(repr((module.name, shapes, collectives)).encode())
+    label = f"{name.removeprefix('jit_')} → {shown or 'nothing'}"
+    digest = zlib.crc32(repr((name, shapes, collectives)).encode())
     return Program(label, digest, host_ranges(hosts), bool(collectives))
 
 
 def find_collectives(hlo: str) -> list[str]:
-    """Each one's kind, shape and origin, which tell apart two programs of one name."""
+    """Each one's kind, shape and way of reducing, which tell apart two programs of one name.
+
+    Names and metadata are left out, as in the compilation cache's key: a host that hits the
+    cache gets those of whichever program was compiled first.
+    """
+    collectives = _COLLECTIVE.findall(hlo)
+    opcodes = dict(_LAST_OPCODE.findall(hlo)) if collectives else {}
     found = [
-        f"{kind} {shape} {_OPERATION.findall(rest)}"
-        for shape, kind, rest in _COLLECTIVE.findall(hlo)
+        " ".join([kind, shape, *(opcodes.get(name, "") for name in _REDUCER.findall(rest))])
+        for shape, kind, rest in collectives
     ]
     return found + ["kernel"] * len(_TALKING_KERNEL.findall(hlo))

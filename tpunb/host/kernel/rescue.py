@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import math
+import os
 import pickle
-import shutil
 import sys
 import time
 import types
@@ -15,16 +16,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpunb.errors import TpunbError
 from tpunb.host.kernel import array_store, registrations
 from tpunb.host.kernel.ledger import Ledger
 from tpunb.host.kernel.reloading import Reloader
 from tpunb.host.kernel.shell import HostShell
+from tpunb.host.kernel.snapshot_folder import SnapshotFolder
 from tpunb.host.kernel.surroundings import Surroundings
+from tpunb.host.startup import is_emulated
 from tpunb.host.workspace import Workspace
-from tpunb.units import format_bytes
 
-_DRAIN_S = 30  # for steps that are queued
+_DRAIN_S = 30  # for arrays that the ledger has not dated, which may never be ready
 _FROM_BAD_CELL = "the cell that went out of step set it, so it may be wrong"
 
 
@@ -35,13 +36,23 @@ class _NotKept(Exception):
 class Rescue:
     def __init__(self, shell: HostShell, ledger: Ledger, reloader: Reloader) -> None:
         self._shell, self._ledger, self._reloader = shell, ledger, reloader
-        self._folder = Workspace.of_this_kernel().snapshot
+        sharers = jax.process_count() if is_emulated(os.environ) else 1
+        self._folder = SnapshotFolder(Workspace.of_this_kernel(), sharers)
         self._surroundings = Surroundings(shell)
         self._surveyed: dict[str, Any] = {}
         self._mesh: Any = None
         registrations.watch()
         if hasattr(jax.sharding, "get_mesh"):
             shell.events.register("post_execute", self._note_mesh)
+
+    def count_queued(self, in_step_until: dict[str, int]) -> int:
+        """The arrays that are sure to become ready, since every host has launched their step."""
+        first_unsound = self._ledger.first_after(in_step_until)
+        return sum(
+            getattr(array, "tpunb_serial", math.inf) < first_unsound
+            and array_store.is_computing(array)
+            for array in jax.live_arrays()
+        )
 
     def survey(self, in_step_until: dict[str, int], suspect_code: str) -> dict[str, str | None]:
         """Each variable, with the reason if it cannot be kept.
@@ -83,7 +94,6 @@ class Rescue:
         self._surveyed = {}
         self.discard_snapshot()
         try:
-            self._folder.mkdir()
             self._write(kept)
         except BaseException:
             self.discard_snapshot()
@@ -93,13 +103,14 @@ class Rescue:
         """Returns the variables that did not come back, with the reasons."""
         from tpunb.host.kernel import pickling
 
-        saved = pickle.loads((self._folder / "variables").read_bytes())
+        folder = self._folder.find()
+        saved = pickle.loads((folder / "variables").read_bytes())
         if saved["process_index"] != jax.process_index():
             return dict.fromkeys(saved["alone"], "the hosts came back in another order")
         self._surroundings.restore(saved["surroundings"])
         self._reloader.imported |= saved["imported"]
         namespace, failures = self._shell.user_ns, {}
-        with (self._folder / "arrays").open("rb") as file:
+        with (folder / "arrays").open("rb") as file:
             table = pickling.loads(saved["table"], namespace, int)
             fetch = functools.cache(lambda number: array_store.read(file, table[number]))
             try:
@@ -118,7 +129,7 @@ class Rescue:
 
     def discard_snapshot(self, forget: tuple[str, ...] = ()) -> None:
         self._surveyed = {}
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.remove()
         for name in forget:
             self._shell.user_ns.pop(name, None)
 
@@ -149,15 +160,10 @@ class Rescue:
             "alone": {name: dumps(value) for name, value in kept.items()},
         }
         needed = sum(array_store.stored_bytes(array) for _, array in arrays.values())
-        needed += 2 * sys.getsizeof(saved["together"])
-        if needed > (free := shutil.disk_usage(self._folder).free):
-            raise TpunbError(
-                f"The variables take {format_bytes(needed)}, and {self._folder.parents[1]} has "
-                f"{format_bytes(free)} free."
-            )
-        with (self._folder / "arrays").open("wb") as file:
+        folder = self._folder.create(needed + 2 * sys.getsizeof(saved["together"]))
+        with (folder / "arrays").open("wb") as file:
             saved["table"] = dumps([array_store.write(file, array) for _, array in arrays.values()])
-        (self._folder / "variables").write_bytes(pickle.dumps(saved))
+        (folder / "variables").write_bytes(pickle.dumps(saved))
 
 
 def _names_set_by(code: str) -> set[str]:

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from tpunb.host.kernel.shell import HostShell
+from tpunb.host.kernel.startup_settings import READ_AT_START
 
 
 class Surroundings:
@@ -26,7 +27,10 @@ class Surroundings:
         """What cells have changed. `packages` are those that variables name."""
         return {
             "config": _changes(self._config, jax.config.values),
-            "environ": _changes(self._environ, dict(os.environ)),
+            # The driver carries the rest, since the next kernel needs those before it starts.
+            "environ": _changes(
+                self._environ, {n: v for n, v in os.environ.items() if not READ_AT_START.match(n)}
+            ),
             "path": [(n, entry) for n, entry in enumerate(sys.path) if entry not in self._path],
             "folder": os.getcwd(),
             # After `import a.b`, the variable is `a`.

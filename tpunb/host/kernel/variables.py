@@ -108,24 +108,24 @@ class Variables:
 
         for array in packed.arrays:
             spec = [arrays.describe_dtype(array.dtype), array.shape]
-            if (
-                isinstance(array, np.ndarray)
-                or array.is_fully_addressable
-                or (array.is_fully_replicated and array.addressable_shards)
-            ):
-                listing.append([*spec, add(np.asarray(array), compare), None])
+            if isinstance(array, np.ndarray):
+                listing.append([*spec, add(array, compare), None])
+                continue
+            from tpunb.host.kernel.array_store import to_numpy
+
+            shards = {arrays.bounds_of(s.index, array.shape): s for s in array.addressable_shards}
+            if array.is_fully_replicated and shards:
+                listing.append([*spec, add(to_numpy(array.addressable_data(0)), compare), None])
+            elif array.is_fully_addressable:
+                whole = np.empty(array.shape, array.dtype)
+                for shard in shards.values():
+                    whole[shard.index] = to_numpy(shard.data)
+                listing.append([*spec, add(whole, compare), None])
             else:
-                shards = {
-                    arrays.bounds_of(s.index, array.shape): s for s in array.addressable_shards
-                }
-                has_copies = (
-                    len(array.sharding.device_set)
-                    * np.prod(array.sharding.shard_shape(array.shape))
-                    > array.size
+                held = len(array.sharding.device_set) * np.prod(
+                    array.sharding.shard_shape(array.shape)
                 )
-                parts = [
-                    [bounds, *add(np.asarray(s.data), has_copies)] for bounds, s in shards.items()
-                ]
+                parts = [[b, *add(to_numpy(s.data), held > array.size)] for b, s in shards.items()]
                 listing.append([*spec, None, parts])
         self._parcels.held[parcel] = pieces
         return bytes(msgpack.packb([len(packed.header), _digest(packed.header), listing]))
@@ -141,6 +141,11 @@ class Variables:
 
         deadline, unsound = time.monotonic() + _DRAIN_S, self._ledger.first_after(in_step_until)
         for array in on_devices:
+            if array_store.is_unreduced(array):
+                raise TpunbError(
+                    f"{name} holds an unreduced array, whose shards have yet to be summed.",
+                    "Give it a sharding without `unreduced` first, with jax.reshard.",
+                )
             if reason := array_store.unreadable(array, deadline, unsound):
                 raise TpunbError(f"{name} holds an array that cannot be read: {reason}.")
         if not is_emulated(os.environ):  # CPU devices' memory is the host's already

@@ -1,0 +1,57 @@
+"""What one real kernel's snapshot keeps of its arrays, and where."""
+
+import asyncio
+import types
+
+import pytest
+
+from tests.lone_host import lone_host
+from tpunb import TpunbError
+from tpunb.host.kernel import snapshot_folder
+
+ARRAYS = """
+import jax, jax.numpy as jnp, numpy as np
+from jax.experimental.layout import Format, Layout
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Explicit,))
+on = lambda *spec, **more: NamedSharding(mesh, P(*spec, **more))
+values = np.arange(64, dtype="f4").reshape(8, 8)
+by_column = jax.device_put(values, Format(Layout((1, 0)), on("d")))
+addends = jax.jit(lambda a, b: jnp.einsum("ab,bc->ac", a, b, out_sharding=on(unreduced={"d"})))(
+    jax.device_put(values, on(None, "d")), jax.device_put(values, on("d")))
+"""
+CHECK = """
+assert by_column.format.layout.major_to_minor == (1, 0) and (np.asarray(by_column) == values).all()
+assert (np.asarray(jax.jit(lambda a: jax.reshard(a, on()))(addends)) == values @ values).all()
+"""
+# An array in another layout is copied when it is read, as every array on a TPU is.
+NO_COPY = "assert all(shard.data._npy_value is None for shard in by_column.addressable_shards)"
+
+
+def test_layouts_and_unreduced_arrays_come_back_and_reading_leaves_no_copy():
+    async def check():
+        async with lone_host() as host:
+            await host.run(ARRAYS)
+            await host.actor.ask("open_variable", "p", "by_column", "", False, {})
+            with pytest.raises(TpunbError, match="unreduced array"):
+                await host.actor.ask("open_variable", "q", "addends", "", False, {})
+            await host.actor.ask("survey", {}, "")
+            await host.actor.ask("save", [])
+            assert (host.actor._workspace.snapshot_in_memory / "arrays").exists()
+            await host.run(NO_COPY)
+            assert await host.restart() == {}
+            await host.run(CHECK)
+        assert not host.actor._workspace.snapshot_in_memory.exists()
+
+    asyncio.run(check())
+
+
+def test_memory_comes_first_then_the_disk_then_a_refusal(tmp_path, monkeypatch):
+    places = {"snapshot_in_memory": tmp_path / "memory", "snapshot_on_disk": tmp_path / "disk"}
+    folder = snapshot_folder.SnapshotFolder(types.SimpleNamespace(**places), 2)
+    monkeypatch.setattr(snapshot_folder, "available_bytes", lambda: 1000)
+    for size, name in ((450, "memory"), (451, "disk")):
+        assert folder.create(size) == folder.find() == tmp_path / name
+        folder.remove()
+    with pytest.raises(TpunbError, match=r"take 1024 TiB. The host has room for 450 B in"):
+        folder.create(1 << 50)

@@ -1,0 +1,29 @@
+"""The versions that tpunb is tested with on a cluster, and so the only ones that it installs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from packaging.specifiers import SpecifierSet
+
+OLDEST_RAY = (2, 55)
+NEWEST_RAY = "2.61.0"
+JAX = ">=0.6.2,<0.13"
+IPYKERNEL = "ipykernel>=6.29,<8"
+OPTIONAL = ("tpu-info>=0.14,<0.15", "xxhash>=3,<5")  # more metrics, and a quicker pull
+
+
+def jax_warning(versions: Iterable[str]) -> str | None:
+    """About the hosts' JAX, if there is anything to say."""
+    found = sorted(set(versions))
+    if found[1:]:
+        return (
+            f"The hosts run different versions of JAX: {', '.join(found)}. Their programs may "
+            "not match. Give every host one image."
+        )
+    if not found or SpecifierSet(JAX).contains(found[0], prereleases=True):
+        return None
+    return (
+        f"JAX {found[0]} is untested with this tpunb, which needs jax{JAX}. "
+        "tpunb doctor --slice SHAPE shows what works."
+    )
