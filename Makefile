@@ -6,7 +6,7 @@ HOST_PACKAGES = $(shell sed -nE '/^(IPYKERNEL|OPTIONAL) /{s/^[^"]*//; s/[^"]*$$/
 BUILD_INPUTS := pyproject.toml $(wildcard extension/s*/* tpunb/widgets/views/*)
 KUBERNETES := .tools/kubernetes
 
-.PHONY: lab test-setup test test-compiler lint bench
+.PHONY: lab test-setup test test-fast test-compiler lint bench
 
 lab: .venv/installed
 	$(BIN)/tpunb lab $(LAB_OPTIONS)
@@ -15,6 +15,9 @@ test-setup: .venv/installed-dev $(OLDEST)/installed $(IMAGE)/installed $(KUBERNE
 
 test: test-setup
 	$(BIN)/pytest $(PYTEST_OPTIONS)
+
+test-fast: .venv/installed-dev
+	$(BIN)/pytest tests/fast $(PYTEST_OPTIONS)
 
 test-compiler: .venv/installed-dev
 	$(BIN)/pip install --quiet --editable '.[tpu]'

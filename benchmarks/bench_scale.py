@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import harness  # noqa: F401
 
 from tests.browser import chromium
-from tests.simulated import host_infos
+from tests.simulated.infos import host_infos
 from tpunb import parse_shape
-from tpunb.driver.history import History
-from tpunb.driver.recorder import Recorder
-from tpunb.driver.runner import CellRunner
+from tpunb.driver.cells.runner import CellRunner
+from tpunb.driver.metrics.history import History
+from tpunb.driver.metrics.recorder import Recorder
 from tpunb.protocol import messages as m
 from tpunb.protocol import wire
 from tpunb.widgets import assets

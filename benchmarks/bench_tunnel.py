@@ -9,7 +9,7 @@ from harness import alternate, private_state
 
 import tpunb
 from tests.kube import api_server
-from tpunb.client import registry
+from tpunb.client.reserving import registry
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
 from tpunb.protocol import wire

@@ -4,7 +4,7 @@ import sys
 import hypothesis
 import pytest
 
-from tpunb.client import registry
+from tpunb.client.reserving import registry
 from tpunb.clusters.emulator.lifecycle import LOCAL_ONLY
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

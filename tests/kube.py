@@ -16,9 +16,9 @@ import yaml
 
 from tests.helpers import REPO, eventually, free_port
 from tpunb import parse_shape
-from tpunb.clusters.kuberay import manifest
+from tpunb._util.sweeper import Sweeper, new_mark
+from tpunb.clusters.kuberay.manifests import cluster as manifest
 from tpunb.clusters.kuberay.raycluster import slices_by_shape, tpu_groups
-from tpunb.sweeper import Sweeper, new_mark
 
 PROGRAMS = REPO / ".tools/kubernetes/bin"
 CLUSTERS = "/apis/ray.io/v1/namespaces/ml/rayclusters"

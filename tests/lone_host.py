@@ -4,37 +4,46 @@ import contextlib
 import itertools
 
 from tests.helpers import free_port
-from tpunb import TpunbError
 from tpunb.host.actor import HostActor
-from tpunb.host.startup import KernelPlan
+from tpunb.protocol import host_calls as calls
+from tpunb.protocol.host_events import CellDone, Died, Note, Text
 
 
 class LoneHost:
     def __init__(self, env):
         self.actor, self._env, self._numbers = HostActor(), env, itertools.count(1)
+        self.ask = self.actor.answer
 
     async def start(self):
         here = "127.0.0.1"
-        plan = KernelPlan(0, 1, (here, free_port()), here, 0, (here,), 0, 1, 4, 1, 1, self._env)
-        self.report = await self.actor.start_kernel(plan)
-        assert not isinstance(self.report, TpunbError), self.report
+        plan = calls.KernelPlan(
+            0, 1, (here, free_port()), here, 0, (here,), 0, 1, 4, 1, 1, self._env
+        )
+        self.report = await self.ask(calls.StartKernel(plan))
 
     async def run(self, code):
         """Returns what it printed, with tpunb's notes."""
-        cell = {"number": next(self._numbers), "label": "Cell", "first_line": 1, "profile": None}
-        events = await self.actor.execute(code, {**cell, "hosts": "0"}, 1)
-        while not (ends := [event for event in events if event[0] in ("done", "died")]):
-            events += await self.actor.events(1)
-        assert ends[0][0] == "done" and not ends[0][2], ends
-        return "".join(event[-1] for event in events if event[0] in ("text", "note"))
+        events = await self.ask(
+            calls.TakeEvents(1, calls.StartCell(code, next(self._numbers), "0"))
+        )
+        while not (ends := [event for event in events if isinstance(event, CellDone | Died)]):
+            events += await self.ask(calls.TakeEvents(1))
+        assert isinstance(ends[0], CellDone) and not ends[0].error, ends
+        return "".join(event.text for event in events if isinstance(event, Text | Note))
+
+    async def save(self):
+        """Returns the variables that were left out."""
+        survey = await self.ask(calls.SurveyVariables({}, ""))
+        lost = {name: why for name, why in survey.items() if why}
+        await self.ask(calls.SaveVariables(list(lost)))
+        return lost
 
     async def restart(self):
         """Returns the variables that were lost."""
-        lost = {name: why for name, why in (await self.actor.ask("survey", {}, "")).items() if why}
-        await self.actor.ask("save", list(lost))
-        await self.actor.stop_kernel()
+        lost = await self.save()
+        await self.ask(calls.StopKernel())
         await self.start()
-        return {**lost, **await self.actor.ask("load")}
+        return {**lost, **await self.ask(calls.LoadVariables())}
 
 
 @contextlib.asynccontextmanager
@@ -44,5 +53,6 @@ async def lone_host(**env):
         await host.start()
         yield host
     finally:
-        await host.actor.stop_kernel()
+        await host.ask(calls.StopKernel())
+        await host.ask(calls.DiscardSnapshot())
         host.actor._sweeper.sweep()

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from tpunb.client.cluster import Cluster, connect
-    from tpunb.client.current import current, current_driver
     from tpunb.client.driver import Driver
     from tpunb.client.metrics import MetricsHistory
+    from tpunb.client.notebook.current import current, current_driver
     from tpunb.client.results import CellResult, HostResult, PerHost
     from tpunb.client.slice import Slice
     from tpunb.hardware.parsing import parse_shape
@@ -61,8 +61,8 @@ _LAZY_EXPORTS = {
     "Shape": "hardware.shapes",
     "Slice": "client.slice",
     "connect": "client.cluster",
-    "current": "client.current",
-    "current_driver": "client.current",
+    "current": "client.notebook.current",
+    "current_driver": "client.notebook.current",
     "Driver": "client.driver",
     "parse_shape": "hardware.parsing",
 }

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from tpunb.client.results import CellResult
+from typing import Any
 
 
 class TpunbError(Exception):
-    """Base of every tpunb error."""
+    """Base of every tpunb error. It is also raised itself, as for a bad option.
+
+    Args:
+        cause: The message's first line.
+        *details: What to do about it, indented below the cause.
+
+    Example:
+        try:
+            tpu_slice.pull("loss")
+        except tpunb.TpunbError as error:
+            print(error)
+    """
 
     def __init__(self, cause: str, *details: str) -> None:
         super().__init__("\n".join([cause, *(_indent(detail) for detail in details if detail)]))
@@ -20,29 +28,74 @@ class TpunbError(Exception):
 
 
 class ShapeError(TpunbError):
-    """The text names no TPU shape, or more than one."""
+    """The text names no TPU shape, or more than one.
+
+    Example:
+        try:
+            tpunb.parse_shape("4x6 v6e")
+        except tpunb.ShapeError as error:
+            print(error)  # lists the nearest topologies
+    """
 
 
 class ClusterError(TpunbError):
-    """The cluster or the slice's driver cannot be reached, or refuses."""
+    """The cluster or the slice's driver cannot be reached, or refuses.
+
+    Example:
+        try:
+            cluster = tpunb.connect("ml/my-cluster")
+        except tpunb.ClusterError:
+            cluster = tpunb.connect("local")
+    """
 
 
 class ReservationError(TpunbError):
-    """The slice cannot be had, or is no longer held."""
+    """The slice cannot be had, or is no longer held.
+
+    Example:
+        try:
+            tpu_slice = cluster.reserve("4x4 v6e", wait="1m")
+        except tpunb.ReservationError as error:
+            print(error)
+    """
 
 
 class CellError(TpunbError):
-    """A cell failed. `result` holds what each host did, if the cell ran."""
+    """A cell raised or timed out.
 
-    result: CellResult | None = None
+    Attributes:
+        result: A `CellResult` with what each host did, or None if the cell did not run.
+
+    Example:
+        try:
+            tpu_slice.run("1 / 0")
+        except tpunb.CellError as error:
+            error.result.hosts[0].error.name  # "ZeroDivisionError"
+    """
+
+    result: Any = None  # a CellResult
 
 
 class OutOfStepError(TpunbError):
-    """The hosts launched different cross-host programs."""
+    """The hosts launched different cross-host programs. Cells are refused until a restart.
+
+    Example:
+        try:
+            tpu_slice.run("train()")
+        except tpunb.OutOfStepError:
+            tpu_slice.restart()
+    """
 
 
 class HostLostError(TpunbError):
-    """A host's kernel or node died."""
+    """A host's kernel or node died. Cells are refused until a restart, which keeps no variables.
+
+    Example:
+        try:
+            tpu_slice.run("train()")
+        except tpunb.HostLostError:
+            tpu_slice.restart()
+    """
 
 
 def error_named(kind: str, message: str) -> TpunbError:

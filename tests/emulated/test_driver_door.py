@@ -9,7 +9,7 @@ import pytest
 
 import tpunb
 from tests.helpers import Relay, eventually, free_port
-from tpunb.client import job, registry
+from tpunb.client.reserving import job, registry
 from tpunb.client.slice import Slice
 from tpunb.clusters.emulator.target import EmulatorTarget
 from tpunb.protocol import messages, wire

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import tpunb
 from tests.browser import TOKEN, NotebookPage, chromium, jupyter_server
 from tests.helpers import eventually, free_port
-from tpunb.client import job, registry
+from tpunb.client.reserving import job, registry
 
 BUILT = Path(sys.prefix, "share/jupyter/labextensions/tpunb")
 pytestmark = pytest.mark.skipif(

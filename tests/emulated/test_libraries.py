@@ -8,7 +8,7 @@ import requests
 
 import tpunb
 from tests.helpers import Notebook, eventually, free_port
-from tpunb.client import registry
+from tpunb.client.reserving import registry
 
 MODEL = """%%tpu_driver --shape 2x2x2:v4
 from tpunb.libraries import deploy

@@ -1,8 +1,10 @@
 """Going out of step, and coming back from it with the variables."""
 
+import re
+
 import pytest
 
-from tests.helpers import WITH_NNX, Notebook
+from tests.helpers import WITH_NNX, Notebook, tpunb_command
 from tests.training import SETUP
 
 MODEL = """
@@ -197,3 +199,23 @@ time.sleep(600)""")
     )
     assert "did not run" in notebook.fail("%tpu 1").error
     assert notebook.run("%tpu_restart\n%tpu float(total(x))").text.endswith("32640.0\n")
+
+
+def test_a_kernel_that_dies_in_a_push_is_the_reason_and_every_way_in_says_so(notebook):
+    pid = notebook.run("%tpu --hosts 1 print(os.getpid())").stdout
+    error = notebook.fail(f"""import os, numpy, tpunb
+with tpunb.connect() as cluster:
+    held = cluster.attach(tpunb.current().name)
+    held.push(small=1)
+    kills = [lambda: os.kill({int(pid)}, 9)]
+    held.on_progress = lambda *_: kills and kills.pop()()
+    held.push(large=numpy.ones(32 << 20))""").error
+    assert error.startswith("HostLostError: The transfer broke off") and "host 1" in error
+    assert "has lost a host" in notebook.run("%tpu_slice 2x2x2 v4 --env KEY=hf_very_secret").text
+    assert notebook.fail("%%tpu --background\n1").error_name == "HostLostError"
+
+    log = notebook.run("%tpu_logs").text
+    request = re.findall(r"\[(\w{8})\] \S+: BeginPush", log)[-1]
+    assert log.count(f"[{request}] ExpectBytes") == 2 and f"[{request}] BeginPush" in log
+    assert "jax " in log and "killed by SIGKILL" in log and "hf_very" not in log
+    assert "== Host 1 ==" in tpunb_command("logs").stdout

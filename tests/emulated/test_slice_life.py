@@ -8,7 +8,7 @@ import pytest
 import tpunb
 from tests.helpers import STANDINS, Notebook, eventually, is_gone, tpunb_command
 from tpunb import settings
-from tpunb.client import registry
+from tpunb.client.reserving import registry
 from tpunb.clusters.emulator.target import EmulatorTarget
 
 SPAWN = """%%tpu

@@ -33,10 +33,12 @@ def test_a_script_is_retried_after_a_lost_host_and_gives_its_exit_code(tmp_path)
 
 
 def test_a_detached_notebook_is_fetched_later(tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/helper.py").write_text("import os; WORD = os.environ['WORD']")
     sources = [
-        "%load_ext tpunb\n%tpu_slice 4x4 v6e",
+        "%load_ext tpunb\n%tpu_slice 4x4 v6e --env WORD=given --sync src",
         "rate = 2\n%tpu_push rate",
-        "%%tpu\nimport jax\nprint(rate * jax.device_count())",
+        "%%tpu\nimport jax, helper\nprint(rate * jax.device_count(), helper.WORD)",
         "%tpu_release",
     ]
     nbformat.write(
@@ -47,11 +49,4 @@ def test_a_detached_notebook_is_fetched_later(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     executed = nbformat.read("run.executed.ipynb", 4)
     nbformat.validate(executed)
-    assert [output.text for cell in executed.cells for output in cell.outputs] == ["16\n"]
-
-
-def test_what_needs_a_live_notebook_is_refused_first():
-    nbformat.write(
-        nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("%%tpu_driver\n1")]), "run.ipynb"
-    )
-    assert "Cell 1 uses %%tpu_driver" in tpunb_command("submit", "2x2x2:v4", "run.ipynb").stderr
+    assert [output.text for cell in executed.cells for output in cell.outputs] == ["16 given\n"]

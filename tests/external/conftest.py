@@ -12,8 +12,8 @@ import pytest
 
 from tests.helpers import IMAGE, OLDEST_PYTHON, STANDINS, free_port
 from tpunb import parse_shape
+from tpunb._util.sweeper import Sweeper, new_mark
 from tpunb.clusters.ray_api import RayApi
-from tpunb.sweeper import Sweeper, new_mark
 
 
 def slice_hosts(name, shape, chips_per_host=4, **env):

@@ -7,7 +7,7 @@ import pytest
 
 import tpunb
 from tests.helpers import REPO, Notebook, eventually, free_port
-from tpunb.client import job, registry
+from tpunb.client.reserving import job, registry
 from tpunb.clusters.emulator.record import read_record
 
 PAIR = "2x4 v5e"
@@ -148,9 +148,10 @@ def test_a_slice_is_reserved_without_rays_private_and_alpha_names(newest):
 import asyncio, sys, ray._private.state, ray.util.tpu
 sys.path.insert(0, {str(REPO)!r})
 from tpunb import parse_shape
-from tpunb.driver.reserve import Demand, Reservation
+from tpunb.driver.placement.reservation import Demand, Reservation
+from tpunb.hardware.inventory import Holder
 del ray._private.state.available_resources_per_node, ray.util.tpu.slice_placement_group
-asyncio.run(Reservation(Demand(parse_shape("{PAIR}"), 1, "job", "ada")).acquire(print))"""
+asyncio.run(Reservation(Demand(parse_shape("{PAIR}"), 1, Holder.of_job("job", "ada", "a"))).acquire(print))"""
     with other_work(newest, code) as job_id:
         assert newest.api.logs(job_id).count("tpunb: With this Ray") == 2
         assert sorted(len(group["bundles"]) for group in newest.groups()) == [1, 2]

@@ -13,7 +13,7 @@ from kubernetes.config import incluster_config
 import tpunb
 from tests.helpers import Notebook, eventually, tpunb_command
 from tests.kube import CLUSTERS
-from tpunb.clusters.kuberay import manifest
+from tpunb.clusters.kuberay.manifests import cluster as manifest
 from tpunb.clusters.resolve import resolve_target
 
 

@@ -6,7 +6,7 @@ from kubernetes.utils import parse_quantity
 
 from tests.helpers import REPO, tpunb_command
 from tests.standins.kuberay.validation import refusals
-from tpunb.clusters.kuberay.manifest import ClusterOptions, manifest_text
+from tpunb.clusters.kuberay.manifests.cluster import ClusterOptions, manifest_text
 from tpunb.clusters.kuberay.raycluster import pod_env, tpu_groups
 from tpunb.hardware.chips import CHIPS
 from tpunb.hardware.shapes import shapes_of

@@ -10,7 +10,7 @@ import requests
 import tpunb
 from tests.helpers import Notebook, eventually, free_port, tpunb_command
 from tests.kube import CLUSTERS
-from tpunb.clusters.kuberay.kube_api import RAYCLUSTERS
+from tpunb.clusters.kuberay.access.kube_api import RAYCLUSTERS
 from tpunb.clusters.kuberay.raycluster import tpu_groups
 from tpunb.clusters.resolve import resolve_target
 

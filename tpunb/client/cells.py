@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 
+from tpunb._util.hostsets import name_hosts
+from tpunb._util.units import format_duration
 from tpunb.client.connection import Call, Connection
 from tpunb.client.results import CellResult, Collector
 from tpunb.errors import CellError, TpunbError, stopped
-from tpunb.hostsets import name_hosts
 from tpunb.protocol import messages as m
 from tpunb.protocol.reports import describe_errors, without_interrupts
-from tpunb.units import format_duration
 
 OnOutput = Callable[[list[m.Piece]], None]
 OnEnd = Callable[[BaseException | None], None]
@@ -24,7 +24,13 @@ _SHUTDOWN_NOTICE_S = 0.25
 
 
 class RunningCell:
-    """A cell on the slice. `Slice.start` returns one."""
+    """A cell on the slice. `Slice.start` returns one.
+
+    Example:
+        cell = tpu_slice.start("train()")
+        while not cell.done:
+            time.sleep(1)
+    """
 
     def __init__(self, connection: Connection, call: Call, request: m.Run) -> None:
         self._connection, self._call, self._request = connection, call, request
@@ -37,10 +43,12 @@ class RunningCell:
 
     @property
     def done(self) -> bool:
+        """Whether the cell has ended, and all of its output has arrived."""
         return self._call.is_settled and not (self._reader and self._reader.is_alive())
 
     @property
     def overflow_path(self) -> str | None:
+        """Once it has ended: the file on the Ray head with output past the limit, if any."""
         return self._collector.overflow_path
 
     def follow_in_background(self, on_end: OnEnd = lambda _: None) -> None:
@@ -70,12 +78,30 @@ class RunningCell:
                 return
 
     def stop(self) -> None:
-        """Asks the hosts to stop at one step. A second call interrupts them wherever they are."""
+        """Asks the hosts to stop at one step. A second call interrupts them wherever they are.
+
+        It returns at once. `wait` then raises KeyboardInterrupt, which says where they stopped.
+
+        Example:
+            cell = tpu_slice.start("train()")
+            cell.stop()
+        """
         self._stop = self._connection.send(Call(m.Interrupt(request=self._call.id)))
         self._stopped_at = min(self._stopped_at, time.monotonic())
 
     def wait(self) -> CellResult:
-        """Raises as `Slice.run` does. A KeyboardInterrupt meanwhile stops the cell."""
+        """Waits for the cell's end. A KeyboardInterrupt meanwhile stops the cell.
+
+        Returns:
+            A `CellResult`, with each host's output.
+
+        Raises:
+            TpunbError: As `Slice.run` does.
+            KeyboardInterrupt: The cell was stopped.
+
+        Example:
+            result = tpu_slice.start("train()").wait()
+        """
         stops_due = 0
         while True:
             try:

@@ -13,16 +13,17 @@ from dataclasses import dataclass
 from filelock import Timeout
 
 from tpunb import settings
-from tpunb.client import job, registry
+from tpunb._util.units import format_duration
 from tpunb.client.connection import SecretRefused
 from tpunb.client.driver import Driver
-from tpunb.client.growing import undo_growth
-from tpunb.client.names import default_driver_name, slice_name, slug
-from tpunb.client.offers import Offer, find_offers
-from tpunb.client.options import Duration, Env, check_slice_count, reserve_request
-from tpunb.client.ownership import check_owner
-from tpunb.client.registry import SliceRecord
 from tpunb.client.remote import Remote
+from tpunb.client.reserving import job, registry
+from tpunb.client.reserving.names import default_driver_name, slice_name, slug
+from tpunb.client.reserving.offers import Offer, find_offers
+from tpunb.client.reserving.options import Duration, Env, check_slice_count, reserve_request
+from tpunb.client.reserving.ownership import check_owner
+from tpunb.client.reserving.registry import SliceRecord
+from tpunb.client.reserving.scaling import undo_growth
 from tpunb.client.slice import Slice
 from tpunb.client.stages import print_long_waits
 from tpunb.clusters.resolve import resolve_target
@@ -34,7 +35,6 @@ from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import AWAY_S
 from tpunb.protocol import messages as m
-from tpunb.units import format_duration
 
 _DRIVER_STAGE = "Starting the slice's driver"
 
@@ -49,9 +49,22 @@ class Holding:
 
 
 def connect(target: str | None = None, *, context: str | None = None) -> Cluster:
-    """Takes `local`, a Ray dashboard's address, or a RayCluster as `[NAMESPACE/]NAME`.
+    """Connects to a cluster. It reserves nothing.
 
-    The default is TPUNB_CLUSTER, else `local`. `context` chooses among the kubeconfig's.
+    Args:
+        target: `local` for the emulator, a Ray dashboard's address like `http://HEAD:8265`, or a
+            RayCluster as `[NAMESPACE/]NAME`. By default TPUNB_CLUSTER, else `local`.
+        context: For a RayCluster, which of the kubeconfig's contexts to use.
+
+    Returns:
+        The `Cluster`. The emulator starts only when a slice or a driver is asked for.
+
+    Raises:
+        ClusterError: The cluster cannot be found or reached, or refuses.
+
+    Example:
+        with tpunb.connect("local") as cluster:
+            print(cluster.offers())
     """
     resolved = resolve_target(target, context)
     resolved.check()
@@ -59,7 +72,17 @@ def connect(target: str | None = None, *, context: str | None = None) -> Cluster
 
 
 class Cluster:
-    """Made by `tpunb.connect`. Leaving a `with` block disconnects; it releases nothing."""
+    """A Ray cluster on which slices can be reserved. Made by `tpunb.connect`.
+
+    Leaving a `with` block disconnects; it releases nothing.
+
+    Attributes:
+        name: The target, as `tpunb.connect` takes it.
+
+    Example:
+        with tpunb.connect("local") as cluster, cluster.reserve("4x4 v6e") as tpu_slice:
+            tpu_slice.run("import jax")
+    """
 
     def __init__(self, target: Target) -> None:
         self.name = target.name
@@ -76,6 +99,11 @@ class Cluster:
         self.close()
 
     def close(self) -> None:
+        """Disconnects from every slice and driver that it attached to, and leaves them held.
+
+        Example:
+            cluster.close()
+        """
         while self._attached:
             self._attached.popitem()[1].detach()
 
@@ -94,8 +122,31 @@ class Cluster:
     ) -> Slice:
         """Reserves whole slices and starts JAX on them, or reattaches to those held as `name`.
 
-        `idle` is an hour unless given. `env` is a mapping, or names to forward from this process.
-        `force` takes over a slice of that name even if it is another owner's.
+        A duration is text like `90s` or `1h30m`, or a number of seconds.
+
+        Args:
+            *shape: A `Shape`, or words as `parse_shape` takes them.
+            slices: How many slices to join in one JAX job, up to 256.
+            name: What to hold it as. By default from the user, the machine and the notebook.
+            wait: How long to wait for a slice to come free, or to come up.
+            idle: It is released after this long idle. An hour for a new slice, unless given.
+            env: Variables for the hosts: a mapping, or `NAME=VALUE` and `NAME` items. A bare
+                name forwards this process's value.
+            pip: Packages to install, as for `Slice.pip`.
+            sync: Folders or files to ship, as for `Slice.sync`.
+            force: Take over a slice of that name even if it is another owner's.
+            on_stage: Called with each stage's name and detail. By default long waits are printed.
+
+        Returns:
+            The `Slice`, with JAX started on every host.
+
+        Raises:
+            ShapeError: The words name no shape, or several.
+            ReservationError: No such slice can be had in time, or `name` is held with another
+                shape or by another owner.
+
+        Example:
+            tpu_slice = cluster.reserve("4x4", "v6e", name="train", idle="2h", pip="optax")
         """
         wanted = parse_shape(*map(str, shape))
         check_slice_count(slices)
@@ -140,7 +191,24 @@ class Cluster:
         env: Env = (),
         on_stage: OnStage | None = None,
     ) -> Driver:
-        """Starts a Ray driver on the head, or reattaches to the one called `name`."""
+        """Starts a Ray driver on the head, or reattaches to the one called `name`.
+
+        Args:
+            name: By default the default slice name, with `-driver` added.
+            idle: It ends after this long idle. An hour for a new driver, unless given.
+            env: Variables for the driver, as for `reserve`.
+            on_stage: Follows progress, as for `reserve`.
+
+        Returns:
+            The `Driver`, already connected to Ray.
+
+        Raises:
+            ReservationError: `name` is a slice's.
+
+        Example:
+            with cluster.driver() as driver:
+                driver.run("import ray; print(ray.cluster_resources())")
+        """
         name = slice_name(name) if name else default_driver_name()
         request, report = reserve_request(0, idle, env), on_stage or print_long_waits()
         with _locked_name(self.name, name, report):
@@ -157,14 +225,36 @@ class Cluster:
         return held
 
     def attach(self, name: str) -> Remote | None:
-        """What this user holds as `name`, to look at. Unlike `reserve`, this is not activity."""
+        """Finds what you hold, to look at. Unlike `reserve`, this is not activity.
+
+        Args:
+            name: What it is held as.
+
+        Returns:
+            The `Slice` or `Driver`, or None if this machine has no record of a live one.
+
+        Example:
+            if held := cluster.attach("train"):
+                print(held.status().state)
+        """
         record = self._submitted_record(slice_name(name))
         if record is None or job.why_gone(self._target, record):
             return None
         return self._attach(record, lambda: None)
 
     def release(self, name: str, *, force: bool = False) -> None:
-        """Gives back the slice held as `name`. Another owner's needs `force`."""
+        """Gives back a slice, or ends a driver, by name.
+
+        Args:
+            name: What it is held as.
+            force: Release it even if it is another owner's.
+
+        Raises:
+            ReservationError: Nothing is held as `name`, or it needs `force`.
+
+        Example:
+            cluster.release("train")
+        """
         name = slice_name(name)
         record = self._submitted_record(name) and self._live_record(name)
         found = self._job_named(name)
@@ -184,24 +274,59 @@ class Cluster:
             undo_growth(self._target)
 
     def slices(self) -> list[ClusterSlice]:
-        """The physical slices that the cluster has now, and who holds each."""
+        """Lists the physical slices that the cluster has now.
+
+        Returns:
+            For each, its `name`, `shape`, `holders` and whether it is `free`.
+
+        Example:
+            free = [found.shape for found in cluster.slices() if found.free]
+        """
         api = self._target.api()
         return find_slices(api.nodes()) if api else []
 
     def dashboard_url(self) -> str | None:
-        """For a RayCluster: a link that works while this process lives."""
+        """Makes a link to a RayCluster's dashboard, which works while this process lives.
+
+        Returns:
+            The link, or None for the emulator and for a cluster given by its address.
+
+        Example:
+            print(tpunb.connect("ml/my-cluster").dashboard_url())
+        """
         return self._target.dashboard_url()
 
     def shrink(self) -> None:
-        """Takes back the hosts that tpunb added for slices which have since ended."""
+        """Takes back the hosts that tpunb added for slices which have since ended.
+
+        Example:
+            cluster.shrink()
+        """
         undo_growth(self._target)
 
     def offers(self) -> list[Offer]:
-        """For each shape: how many slices are up, how many are free, how many can be added."""
+        """Lists what the cluster can give, now or by growing.
+
+        Returns:
+            For each `shape`, how many slices are `live` (up or starting), `free` and `addable`,
+            and their `holders`.
+
+        Example:
+            shapes = [offer.shape for offer in cluster.offers() if offer.free or offer.addable]
+        """
         return find_offers(self.slices(), self._target.growth())
 
     def holdings(self) -> list[Holding]:
-        """Every user's tpunb slices here."""
+        """Lists every user's tpunb slices and drivers here.
+
+        Returns:
+            For each, its `job` (with `name`, `owner`, `shape` and `slices`), its `age_s`, and a
+            `status` that is None unless you hold it from this machine.
+
+        Example:
+            for holding in cluster.holdings():
+                print(holding.job.owner, holding.job.name, holding.job.shape)
+        """
         jobs = sorted(self._jobs(), key=lambda found: (found.owner, found.name))
         return [
             Holding(found, time.time() - found.started_at, self._status(found)) for found in jobs

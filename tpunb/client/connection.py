@@ -14,13 +14,16 @@ from collections.abc import Callable, Iterator
 
 import aiohttp
 
-from tpunb.client import job
-from tpunb.client.registry import SliceRecord
-from tpunb.clusters.io_thread import io_loop
+from tpunb._util import logs
+from tpunb._util.io_thread import io_loop
+from tpunb._util.units import format_duration
+from tpunb._util.waiting import within
+from tpunb.client.logs import notebook_log
+from tpunb.client.reserving import job
+from tpunb.client.reserving.registry import SliceRecord
 from tpunb.errors import ClusterError, TpunbError, error_named
 from tpunb.protocol import AWAY_S, wire
 from tpunb.protocol import messages as m
-from tpunb.units import format_duration
 
 _RECONNECT_S = 60
 _HEARTBEAT_S = 20
@@ -40,9 +43,11 @@ class Call:
 
     def __init__(self, body: m.RequestBody, request_id: str | None = None) -> None:
         self.id = request_id or uuid.uuid4().hex
+        self.kind = None if isinstance(body, m.GetStatus | m.GetMetrics) else type(body).__name__
         self.is_cell = isinstance(body, m.Run | m.Join)
         self.is_wait = isinstance(body, m.Reserve | m.Restart)  # it may have queued for hours
         self.data = wire.encode(m.Request(id=self.id, body=body))
+        logs.hide(getattr(body, "env", {}).values())
         # Kept apart from the events, so that a KeyboardInterrupt cannot lose it.
         self._outcome: m.Reply | TpunbError | None = None
         self._events: queue.SimpleQueue[m.Output | m.Stage | None] = queue.SimpleQueue()
@@ -99,7 +104,8 @@ class Connection:
         replay_from: int | None = None,
     ) -> None:
         """One that replays earlier events serves one cell, and closes at its end."""
-        self._base_url = url
+        self._base_url, self._logger = url, notebook_log()
+        logs.hide([record.secret])
         self._channel, self._record, self._diagnose = channel, record, diagnose
         self._calls: dict[str, Call] = {}
         self._outgoing: asyncio.Queue[Call] = asyncio.Queue()
@@ -115,13 +121,12 @@ class Connection:
         return self._base_url + wire.channel_path(self._record.job_id, channel)
 
     def headers(self) -> dict[str, str]:
-        return {
-            "Authorization": f"Bearer {self._record.secret}",
-            wire.VERSION_HEADER: str(wire.VERSION),
-        }
+        return wire.headers(self._record.secret)
 
     def send(self, call: Call) -> Call:
         io_loop().call_soon_threadsafe(self._enqueue, call)
+        if call.kind:
+            self._log(call.kind, call.id)
         return call
 
     def ask(self, body: m.RequestBody, timeout_s: float = float("inf")) -> m.Reply:
@@ -162,6 +167,7 @@ class Connection:
                 await self._stay_connected(session)
         except TpunbError as error:
             failure = error
+            self._log(f"{type(error).__name__}: {error}")
         finally:
             atexit.unregister(self.close)
             calls, self._calls, self._task, self._next_seq = self._calls, {}, None, None
@@ -197,14 +203,15 @@ class Connection:
                 connecting = session.ws_connect(
                     self.url_of(self._channel), headers=headers, heartbeat=heartbeat, max_msg_size=0
                 )
-                ws = await asyncio.wait_for(connecting, 10)
+                ws = await within(10, connecting)
                 if warned:
                     self._tell_callers("")
                 return ws
             except aiohttp.WSServerHandshakeError as error:
                 _raise_if_refused(error)
-            except (aiohttp.ClientError, OSError, TimeoutError):
-                pass
+            except (aiohttp.ClientError, OSError, TimeoutError) as error:
+                if not warned:
+                    self._log(f"Cannot connect: {type(error).__name__}: {error}")
             self.ended = await asyncio.to_thread(self._diagnose)
             patience_s = AWAY_S if any(c.is_wait for c in self._calls.values()) else _RECONNECT_S
             if self.ended or time.monotonic() > dropped_at + patience_s:
@@ -259,6 +266,8 @@ class Connection:
             case _:
                 if event.request in self._calls:
                     self._calls.pop(event.request).settle(event.body)
+                    if isinstance(event.body, m.Failure):  # its message can quote the user's code
+                        self._log(event.body.kind, event.request)
 
     async def _acknowledge(self, delay_s: float) -> None:
         """So that a notebook which attaches later is shown only what this one missed."""
@@ -267,6 +276,9 @@ class Connection:
             request, seq = self._unacknowledged.popitem()
             with contextlib.suppress(ConnectionError, aiohttp.ClientError):
                 await self._ws.send_bytes(Call(m.Seen(request=request, seq=seq)).data)
+
+    def _log(self, text: str, request: str = "") -> None:
+        self._logger.info("%s: %s", self._record.name, text, extra={"request": request})
 
     def _tell_callers(self, text: str, lasting: bool = False) -> None:
         for call in self._calls.values():

@@ -5,11 +5,12 @@ from __future__ import annotations
 import secrets
 import time
 
-from tpunb.client import registry
+from tpunb._util.units import format_duration, parse_duration
 from tpunb.client.cells import RunningCell
-from tpunb.client.growing import undo_growth
-from tpunb.client.options import Duration, check_slice_count
 from tpunb.client.remote import Remote
+from tpunb.client.reserving import registry
+from tpunb.client.reserving.options import Duration, check_slice_count
+from tpunb.client.reserving.scaling import undo_growth
 from tpunb.client.results import CellResult
 from tpunb.client.stages import print_long_waits
 from tpunb.clusters.slice_jobs import want_metadata
@@ -19,11 +20,19 @@ from tpunb.hardware.inventory import find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import join_address, wire
-from tpunb.units import format_duration, parse_duration
 
 
 class Driver(Remote):
-    """Made by `Cluster.driver`. Leaving a `with` block ends it, and what it deployed."""
+    """A Ray driver on the cluster's head, with a lasting namespace. It holds no chips.
+
+    Made by `Cluster.driver`; `tpunb.current_driver()` is the magics'. It runs cells and copies
+    variables as a `Slice` of one host does. Leaving a `with` block ends it, and what it deployed.
+
+    Example:
+        with cluster.driver() as driver:
+            driver.run("import ray; nodes = len(ray.nodes())")
+            driver.pull("nodes")
+    """
 
     flag = " --driver"
     size = "Ray driver"
@@ -38,7 +47,20 @@ class Driver(Remote):
         wait: Duration = "30m",
         on_stage: OnStage | None = None,
     ) -> None:
-        """Makes such slices exist, where the cluster can add them, without holding them."""
+        """Makes such slices exist, where the cluster can add them, without holding them.
+
+        Args:
+            shape: A `Shape`, or text like `4x4 v6e`.
+            slices: How many.
+            wait: How long to wait for a RayCluster's new hosts: text like `10m`, or seconds.
+            on_stage: Follows progress, as for `Cluster.reserve`.
+
+        Raises:
+            ReservationError: The cluster cannot give such slices, or they did not come in time.
+
+        Example:
+            driver.ensure("4x4 v6e", slices=2)
+        """
         wanted, wait_s = parse_shape(str(shape)), parse_duration(wait, "--wait")
         check_slice_count(slices)
         on_stage, deadline = on_stage or print_long_waits(), time.monotonic() + wait_s
@@ -66,7 +88,18 @@ class Driver(Remote):
             time.sleep(2)
 
     def url(self, route: str = "/model", port: int | None = None) -> str:
-        """Where this process reaches a Serve endpoint, through the tunnel if there is one."""
+        """Finds where this process reaches a Serve endpoint, through the tunnel if there is one.
+
+        Args:
+            route: The endpoint's path, which is the `name` that `deploy` was given.
+            port: Serve's port on the head. By default the one that `deploy` last reported.
+
+        Returns:
+            The endpoint's URL.
+
+        Example:
+            requests.post(driver.url("model"), json={"by": 2}).json()
+        """
         api = self._target.api()
         address, _ = (api and wire.find_listening(api.logs(self.job_id))) or ("127.0.0.1", 0)
         host, reachable = self._target.driver_routes(address, port or self._record.serve_port)[0]

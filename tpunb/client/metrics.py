@@ -42,7 +42,20 @@ def chips_of(shape: Shape, hosts: Sequence[m.HostInfo]) -> list[ChipInfo]:
 
 
 class MetricsHistory:
-    """`values[frame, metric, chip]` is NaN where a value is unknown."""
+    """The chips' measurements over time. Made by `Slice.metrics_history`.
+
+    Attributes:
+        times: Each frame's Unix time, by the head's clock.
+        metrics: The metrics' names. Emulated slices have measures of their own.
+        chips: Each chip's `number`, `host`, `slice_index` and `coords`.
+        values: An array by frame, metric and chip, with NaN where a value is unknown.
+        cells: Each cell's `label`, `start` and `end`.
+        findings: What stands out, such as a host that lags, as text.
+
+    Example:
+        history = tpu_slice.metrics_history("10m")
+        print(history.metrics, history.findings)
+    """
 
     def __init__(self, chips: list[ChipInfo], report: m.Metrics) -> None:
         self.chips, self.metrics, self.times = chips, report.names, report.times
@@ -56,18 +69,46 @@ class MetricsHistory:
         return f"<MetricsHistory: {len(self.times)} samples of {len(self.chips)} chips>"
 
     def records(self) -> list[dict[str, Any]]:
-        """One for each time and chip, as `pandas.DataFrame` takes them. An unknown is None."""
+        """Lists the measurements as `pandas.DataFrame` takes them.
+
+        Returns:
+            A dict for each time and chip, with `time`, `chip`, `host`, `slice`, `coords` and each
+            metric. An unknown is None.
+
+        Example:
+            table = pandas.DataFrame(history.records())
+        """
         return [record for frame in range(len(self.times)) for record in self._records_at(frame)]
 
     def latest(self) -> list[dict[str, Any]]:
-        """One for each chip. Its `gaps` give the reason for each unknown."""
+        """Lists the last measurements, or none if nothing has been measured yet.
+
+        Returns:
+            A dict for each chip, as from `records`. Its `gaps` give the reason for each unknown.
+
+        Example:
+            gaps = {record["chip"]: record["gaps"] for record in history.latest()}
+        """
         records = self._records_at(-1) if self.times else []
         for record in records:
             record["gaps"] = {g.metric: g.reason for g in self._gaps if record["host"] in g.hosts}
         return records
 
     def figure(self, metric: str | None = None) -> Figure:
-        """A line for each chip, or for many chips their range and mean."""
+        """Plots one metric over time, with the cells shaded.
+
+        Args:
+            metric: One of `metrics`, or its title. By default the first.
+
+        Returns:
+            A plotly figure with a line for each chip, or above 16 chips their range and mean.
+
+        Raises:
+            TpunbError: This slice has no such metric.
+
+        Example:
+            history.figure("launch_lag").show()
+        """
         import plotly.graph_objects as go
 
         chosen = self._metric_named(metric or self.metrics[0])

@@ -10,26 +10,26 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from tpunb.client import job, registry
+from tpunb._util.hostsets import parse_hosts
+from tpunb._util.units import MAX_DURATION_S, format_bytes, parse_duration
 from tpunb.client.cells import OnOutput, RunningCell
 from tpunb.client.connection import Call, Connection, SecretRefused
-from tpunb.client.growing import undo_growth
-from tpunb.client.options import Duration
-from tpunb.client.ownership import check_owner
-from tpunb.client.registry import SliceRecord
-from tpunb.client.requirements import install_request
+from tpunb.client.reserving import job, registry
+from tpunb.client.reserving.options import Duration
+from tpunb.client.reserving.ownership import check_owner
+from tpunb.client.reserving.registry import SliceRecord
+from tpunb.client.reserving.scaling import undo_growth
 from tpunb.client.results import CellResult
 from tpunb.client.stages import follow_stages, print_long_waits
-from tpunb.client.syncing import SyncedFolder, find_root, locate
-from tpunb.client.transfers import OnProgress, Parcel
+from tpunb.client.transfer.requirements import install_request
+from tpunb.client.transfer.stream import OnProgress, Transfer
+from tpunb.client.transfer.sync import SyncedFolder, find_root, locate
 from tpunb.clusters.slice_jobs import live_slice_jobs
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import CellError, ClusterError, TpunbError, stopped
-from tpunb.hostsets import parse_hosts
 from tpunb.protocol import QUEUED_STEPS_STAGE, wire
 from tpunb.protocol import messages as m
 from tpunb.protocol.objects import Side
-from tpunb.units import MAX_DURATION_S, format_bytes, parse_duration
 
 ANSWER_S = 10
 
@@ -44,7 +44,7 @@ class Remote:
         self.name = record.name
         self.cluster_name = target.name
         self.job_id = record.job_id
-        self.hosts: list[m.HostInfo] = []  # by jax.process_index()
+        self._hosts: list[m.HostInfo] = []
         self._target, self._record, self._driver_url = target, record, driver_url
         self._control = Connection(driver_url, wire.CONTROL, record, self._diagnose)
         self._bulk = Connection(driver_url, wire.BULK, record, self._diagnose)
@@ -66,12 +66,25 @@ class Remote:
         self.release()
 
     @property
+    def hosts(self) -> list[m.HostInfo]:
+        """Each host's `index`, `address`, `device_ids` and more, by `jax.process_index()`."""
+        return self._hosts or self.status().hosts
+
+    @property
     def has_ended(self) -> bool:
         """Whether it is known to be gone. Unlike `is_held`, this asks nobody."""
         return self._control.ended is not None
 
     def is_held(self) -> bool:
-        """False once the slice has ended. One that cannot be reached may still be held."""
+        """Asks the cluster whether it is still held.
+
+        Returns:
+            False once it has ended. True for one that cannot be reached, which may still be held.
+
+        Example:
+            if not tpu_slice.is_held():
+                tpu_slice = cluster.reserve("4x4 v6e")
+        """
         return not (self._control.ended or self._diagnose())
 
     def run(
@@ -85,10 +98,28 @@ class Remote:
         first_line: int = 1,
         profile: str | None = None,
     ) -> CellResult:
-        """Runs `code` on every host, or on `hosts`. Raises CellError if any host raises.
+        """Runs a cell on the hosts and waits for its end. A KeyboardInterrupt stops it.
 
-        `on_output` gets the merged output as it arrives. Tracebacks call the code `label`, and
-        count its lines from `first_line`. `profile` is for `%%tpu_profile`.
+        Args:
+            code: The cell's source, up to 1 MiB. IPython's syntax works.
+            hosts: Only these hosts, as in `2`, `[0, 2]` or `"0,2-3"`. By default all.
+            timeout: Stop the cell and fail it after this long: text like `10m`, or seconds.
+            on_output: Called with each list of merged pieces of output as it arrives.
+            label: What tracebacks call the code.
+            first_line: The number that tracebacks give its first line.
+            profile: For `%%tpu_profile`: the name of a run to trace it as.
+
+        Returns:
+            A `CellResult`, with each host's output. That output is not printed.
+
+        Raises:
+            CellError: A host raised, or the time ran out.
+            OutOfStepError: The hosts launched different cross-host programs.
+            HostLostError: A host's kernel or node died.
+
+        Example:
+            result = tpu_slice.run("import jax; print(jax.process_index())")
+            print(result.hosts[2].stdout)  # 2
         """
         cell = self._prepare(code, hosts, timeout, label, first_line, profile)
         cell.on_output = on_output
@@ -104,13 +135,40 @@ class Remote:
         first_line: int = 1,
         follow: Callable[[RunningCell], None] = RunningCell.follow_in_background,
     ) -> RunningCell:
-        """As `run`, but returns at once. `follow` must call the cell's `follow_in_background`."""
+        """Starts a cell as `run` does, but returns at once.
+
+        Args:
+            code: The cell's source.
+            hosts: Only these hosts, as in `2`, `[0, 2]` or `"0,2-3"`. By default all.
+            timeout: Stop the cell and fail it after this long: text like `10m`, or seconds.
+            label: What tracebacks call the code.
+            first_line: The number that tracebacks give its first line.
+            follow: For the magics. It gets the cell, and must call its `follow_in_background`.
+
+        Returns:
+            The running cell, with `done`, `stop()` and `wait()`.
+
+        Example:
+            cell = tpu_slice.start("train()", timeout="2h")
+            result = cell.wait()
+        """
         cell = self._background = self._prepare(code, hosts, timeout, label, first_line)
+        if self.status().state in m.REFUSING_STATES:
+            self._background = None
+            cell.wait()  # for the driver's own reason
         follow(cell)
         return cell
 
     def wait(self) -> CellResult | None:
-        """Joins the cell that was started last or is still running. None if there is none."""
+        """Joins the cell that was started last or is still running. It raises as `run` does.
+
+        Returns:
+            Its `CellResult`, or None if there is no such cell.
+
+        Example:
+            tpu_slice.start("train()")
+            result = tpu_slice.wait()
+        """
         self.rejoin()
         cell, self._background = self._background, None
         return self._await(cell) if cell else None
@@ -130,7 +188,14 @@ class Remote:
         return self._background, latest
 
     def stacks(self) -> dict[int, str]:
-        """Where each host's cell is now, even if it hangs. Empty text for an idle host."""
+        """Finds where each host's cell is now, even if it hangs.
+
+        Returns:
+            The stack as text, by host. It is empty for an idle host.
+
+        Example:
+            print(tpu_slice.stacks()[0])
+        """
         reply = self._control.ask(m.GetStacks(), ANSWER_S)
         assert isinstance(reply, m.Stacks)
         return reply.by_host
@@ -175,44 +240,105 @@ class Remote:
         return RunningCell(self._control, Call(request), request)
 
     def push(self, /, **values: Any) -> None:
-        """Sets variables on every host."""
+        """Sets variables on every host.
+
+        Args:
+            **values: The values, by the names that they get there.
+
+        Example:
+            tpu_slice.push(lr=0.1, sizes=[512, 256])
+        """
         self._push(values)
 
     def scatter(self, /, **values: Any) -> None:
-        """Gives host N item N of each value."""
+        """Gives host N item N of each value.
+
+        Args:
+            **values: By name: a list, tuple, range, array or `PerHost`, with an item for each host.
+
+        Raises:
+            TpunbError: A value does not have exactly one item for each host.
+
+        Example:
+            tpu_slice.scatter(seed=range(len(tpu_slice.hosts)))
+        """
         self._push(values, scatter=True)
 
     def push_sharded(self, sharding: str, /, **values: Any) -> None:
-        """Makes global arrays. `sharding` is evaluated on the hosts, which get only their parts."""
+        """Makes global JAX arrays, and sends each host only its parts.
+
+        Args:
+            sharding: An expression that the hosts evaluate: a `Sharding`, a pytree of them, or a
+                `PartitionSpec` over their variable `mesh`.
+            **values: Arrays or pytrees of arrays, by the names that they get there.
+
+        Example:
+            tpu_slice.run("import jax; mesh = jax.sharding.Mesh(jax.devices(), 'data')")
+            tpu_slice.push_sharded("P('data')", batch=numpy.zeros((64, 128)))
+        """
         self._push(values, sharding=sharding)
 
     def pull(self, name: str, host: str | int | Iterable[int] | None = None) -> Any:
-        """A variable's value, or a PerHost if it differs between the hosts."""
-        from tpunb.client.pulling import pull_variable
+        """Copies a variable from the hosts. A JAX array arrives whole, as NumPy.
+
+        Args:
+            name: The variable's name.
+            host: Take only this host's value, or these hosts', as in `"0,2-3"`. By default all.
+
+        Returns:
+            The value, or a `PerHost` if it differs between those hosts or only some have it.
+
+        Raises:
+            TpunbError: None of those hosts has the variable.
+
+        Example:
+            loss = tpu_slice.pull("loss", host=0)
+        """
+        from tpunb.client.transfer.pull import pull_variable
 
         wanted = parse_hosts("all" if host is None else host, len(self.hosts))
         is_whole = host is None or self.status().state != "host lost"
-        with self._parcel() as parcel:
+        with self._transfer() as transfer:
             asked = range(len(self.hosts)) if is_whole else wanted
-            variables = pull_variable(parcel, name, self.side, asked, wanted)
+            variables = pull_variable(transfer, name, self.side, asked, wanted)
         value = variables.pop(name)
         self.side.namespace.update(variables)  # what a pulled function reads, if it is missing
         return value
 
     def sync(self, path: str | os.PathLike[str] = ".") -> int:
-        """Ships a folder, and from now on its changes before each cell. Returns the files sent."""
+        """Ships a folder or a file, and from now on its changes before each cell.
+
+        The hosts can import its modules, and reload those that change. `.gitignore` is honoured.
+
+        Args:
+            path: The folder or file. By default the working folder.
+
+        Returns:
+            How many files were sent.
+
+        Example:
+            tpu_slice.sync("src")
+        """
         folder = SyncedFolder(find_root(path), Path.cwd())
-        sent = folder.ship_changes(self._parcel)
+        sent = folder.ship_changes(self._transfer)
         self._synced[folder.root] = folder
         self._remember_synced()
         return sent
 
     @property
     def synced(self) -> list[Path]:
+        """The folders and files whose changes are shipped before each cell."""
         return list(self._synced)
 
     def unsync(self, path: str | os.PathLike[str] | None = None) -> None:
-        """Stops shipping one folder's changes, or all. The hosts keep what they have."""
+        """Stops shipping changes. The hosts keep what they have.
+
+        Args:
+            path: A path that was given to `sync`. By default all of them.
+
+        Example:
+            tpu_slice.unsync("src")
+        """
         for root in self.synced if path is None else [locate(path)]:
             self._synced.pop(root, None)
         self._remember_synced()
@@ -225,15 +351,44 @@ class Remote:
         hosts: str | int | Iterable[int] | None = None,
         overwrite: bool = False,
     ) -> list[Path]:
-        """Copies a file, a folder or a glob from the hosts. Returns the files written."""
-        from tpunb.client.fetching import fetch_files
+        """Copies files from the hosts. One that differs between them lands under `host-N/`.
+
+        Args:
+            path: A file, a folder or a glob on the hosts.
+            to: The folder here to write into.
+            hosts: Only these hosts, as in `2`, `[0, 2]` or `"0,2-3"`. By default all.
+            overwrite: Replace files here that differ.
+
+        Returns:
+            The files that were written.
+
+        Raises:
+            TpunbError: No file matches, or one here would change without `overwrite`.
+
+        Example:
+            files = tpu_slice.fetch("logs/*.txt", to="results", hosts=0)
+        """
+        from tpunb.client.transfer.fetch import fetch_files
 
         chosen = parse_hosts("all" if hosts is None else hosts, len(self.hosts))
-        with self._parcel() as parcel:
-            return fetch_files(parcel, os.fspath(path), chosen, Path(to).expanduser(), overwrite)
+        with self._transfer() as transfer:
+            return fetch_files(transfer, os.fspath(path), chosen, Path(to).expanduser(), overwrite)
 
     def pip(self, *arguments: str, on_stage: OnStage | None = None) -> m.Installed:
-        """Takes what `pip install` does. Its `stale` modules need a restart to change."""
+        """Installs packages on every host, or on none, into a folder that goes with the slice.
+
+        Args:
+            *arguments: The words after `pip install`: packages, `-r FILE` for a file here, index
+                options, `--upgrade` and `--no-deps`.
+            on_stage: Follows progress, as for `Cluster.reserve`.
+
+        Returns:
+            The `pins` that were installed, and the `stale` modules: those that were imported
+            already, and need a `restart` to change.
+
+        Example:
+            tpu_slice.pip("optax", "einops>=0.8").pins
+        """
         call = Call(install_request(arguments))
         self._ship_changes()
         try:
@@ -252,28 +407,65 @@ class Remote:
         return lambda message: self._control.send(Call(message))
 
     def save_overflow(self, path: str | os.PathLike[str]) -> Path:
-        """Copies here the output that the latest cell to pass the limit did not show."""
+        """Copies here the output that a cell did not show, because it passed the limit.
+
+        That is the latest such cell that this object's `run` or `wait` saw end.
+
+        Args:
+            path: The file to write. It is replaced if it exists.
+
+        Returns:
+            That file's path.
+
+        Raises:
+            TpunbError: No cell's output has passed the limit.
+
+        Example:
+            tpu_slice.save_overflow("rest.log")
+        """
         if self._overflow_path is None:
             raise TpunbError("No cell's output has passed the limit.")
         with contextlib.ExitStack() as stack:
             file = None
             while True:
                 offset = file.tell() if file else 0
-                chunk = self._transfer(m.ReadOverflow(path=self._overflow_path, offset=offset))
+                chunk = self._ask_in_bulk(m.ReadOverflow(path=self._overflow_path, offset=offset))
                 assert isinstance(chunk, m.Chunk)
                 file = file or stack.enter_context(open(path, "wb"))
                 if not file.write(chunk.data):
                     return Path(path)
 
     def status(self) -> m.Status:
-        """Does not count as activity."""
+        """Asks how it is doing. This does not count as activity.
+
+        Returns:
+            Its `state`, such as `ready`, `running` or `out of step`, and its `held_s`,
+            `idle_limit_s`, `idle_left_s` and `hosts`.
+
+        Example:
+            minutes_left = tpu_slice.status().idle_left_s / 60
+        """
         status = self._control.ask(m.GetStatus(), ANSWER_S)
         assert isinstance(status, m.Status)
         self._note(status)
         return status
 
     def restart(self, *, clear: bool = False, on_stage: OnStage | None = None) -> m.Restored:
-        """Fresh kernels on the same slice. Returns what was `kept`, and what was `lost` and why."""
+        """Starts fresh kernels on the same slice, and brings the variables back.
+
+        It stops a cell that is running.
+
+        Args:
+            clear: Drop the variables. A `Driver` needs this, since it cannot keep them.
+            on_stage: Follows progress, as for `Cluster.reserve`.
+
+        Returns:
+            The names that were `kept`, and those that were `lost`, with the reason for each.
+
+        Example:
+            for name, reason in tpu_slice.restart().lost.items():
+                print(name, reason)
+        """
         call, stage = Call(m.Restart(keep=not clear)), ""
 
         def watch(name: str, detail: str) -> None:
@@ -299,7 +491,13 @@ class Remote:
         return status.restored
 
     def release(self) -> None:
-        """Gives the slice back and waits until its chips are free. Twice is harmless."""
+        """Gives the slice back and waits until its chips are free, or ends the driver.
+
+        Its variables and working folders go with it. Twice is harmless.
+
+        Example:
+            tpu_slice.release()
+        """
         self._is_releasing = True
         if not self._control.ended:
             # The driver answers by ending, which raises. If it cannot be asked, Ray ends it.
@@ -321,12 +519,23 @@ class Remote:
         )
 
     def extend(self, by: Duration) -> None:
-        """Lengthens the idle limit, and starts its count again."""
+        """Lengthens the idle limit, up to 7 days, and starts its count again.
+
+        Args:
+            by: How much to add: text like `30m`, or seconds.
+
+        Example:
+            tpu_slice.extend("2h")
+        """
         limit_s = min(MAX_DURATION_S, self.status().idle_limit_s + parse_duration(by, "by"))
         self._control.ask(m.Reserve(wait_s=0, idle_s=limit_s), ANSWER_S)
 
     def detach(self) -> None:
-        """Disconnects and leaves the slice held."""
+        """Disconnects, and leaves it held until it is released or its idle limit runs out.
+
+        Example:
+            tpu_slice.detach()
+        """
         self._control.close()
         self._bulk.close()
 
@@ -340,28 +549,28 @@ class Remote:
         if status.starts != self._starts:
             for folder in self._synced.values():
                 folder.forget()
-        self.hosts, self._starts = status.hosts, status.starts
+        self._hosts, self._starts = status.hosts, status.starts
 
     def _push(self, values: dict[str, Any], **how: Any) -> None:
-        from tpunb.client.pushing import push_variables
+        from tpunb.client.transfer.push import push_variables
 
         self._ship_changes()  # an object's class may be in a synced module
-        with self._parcel() as parcel:
-            push_variables(parcel, values, self.side, self.hosts, **how)
+        with self._transfer() as transfer:
+            push_variables(transfer, values, self.side, self.hosts, **how)
 
     def _ship_changes(self) -> None:
         for folder in self._synced.values():
-            folder.ship_changes(self._parcel)
+            folder.ship_changes(self._transfer)
 
     def _remember_synced(self) -> None:
         """Or the hosts would go on with old code after a restart of the notebook's kernel."""
         self._record.synced = {root: folder.home for root, folder in self._synced.items()}
         registry.update(self._record)
 
-    def _parcel(self) -> Parcel:
+    def _transfer(self) -> Transfer:
         if self._control.ended:
             raise self._control.ended.with_traceback(None)
-        return Parcel(self._bulk, self.on_progress)
+        return Transfer(self._bulk, self.on_progress)
 
     def _on_ended(self, _reason: str) -> None:
         def tidy() -> None:
@@ -378,7 +587,7 @@ class Remote:
             if found.job_id == self.job_id:
                 check_owner(found, False, "release it")
 
-    def _transfer(self, request: m.RequestBody) -> m.Reply:
+    def _ask_in_bulk(self, request: m.RequestBody) -> m.Reply:
         if self._control.ended:
             raise self._control.ended.with_traceback(None)
         return self._bulk.ask(request)

@@ -6,23 +6,36 @@ import contextlib
 import time
 from typing import TYPE_CHECKING, Any
 
-from tpunb.client.growing import watch_growth
-from tpunb.client.options import Duration
-from tpunb.client.registry import SliceRecord
+from tpunb._util.units import parse_duration
 from tpunb.client.remote import ANSWER_S, Remote
+from tpunb.client.reserving.options import Duration
+from tpunb.client.reserving.registry import SliceRecord
+from tpunb.client.reserving.scaling import watch_growth
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import ClusterError
 from tpunb.hardware.parsing import parse_shape
 from tpunb.protocol import messages as m
 from tpunb.protocol import versions
-from tpunb.units import parse_duration
 
 if TYPE_CHECKING:
     from tpunb.client.metrics import MetricsHistory
 
 
 class Slice(Remote):
-    """Made by `Cluster.reserve`. Leaving a `with` block releases it."""
+    """A held slice, with a lasting Python namespace on each host.
+
+    Made by `Cluster.reserve`; `tpunb.current()` is the magics'. Leaving a `with` block releases it.
+
+    Attributes:
+        name: What it is held as.
+        shape: The `Shape` of one slice.
+        slices: How many slices of that shape it joins.
+
+    Example:
+        with cluster.reserve("4x4 v6e") as tpu_slice:
+            tpu_slice.push(lr=0.1)
+            tpu_slice.run("print(lr)")
+    """
 
     def __init__(self, target: Target, record: SliceRecord, driver_url: str) -> None:
         super().__init__(target, record, driver_url)
@@ -30,19 +43,39 @@ class Slice(Remote):
         self.size = f"{self.slices} × {self.shape}" if self.slices > 1 else str(self.shape)
 
     def __repr__(self) -> str:
-        emulated = ", emulated" if self.emulated else ""
+        emulated = ", emulated" if any(host.emulated for host in self._hosts) else ""
         return f"<Slice {self.name}: {self.size} on {self.cluster_name}{emulated}>"
 
     @property
     def emulated(self) -> bool:
+        """Whether CPU devices stand in for its chips."""
         return any(host.emulated for host in self.hosts)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The latest record for each chip. An unknown is None, with its reason in `gaps`."""
+        """Reads the chips' latest measurements.
+
+        Returns:
+            A dict for each chip, as from `MetricsHistory.latest`. An unknown is None, with its
+            reason in `gaps`.
+
+        Example:
+            for chip in tpu_slice.metrics():
+                print(chip["chip"], chip.get("hbm_used"), chip["gaps"])
+        """
         return self._history(m.GetMetrics(most_frames=1)).latest()
 
     def metrics_history(self, last: Duration | None = None) -> MetricsHistory:
-        """Each second of the last hour, and means for the day before. `last` shortens it."""
+        """Reads the chips' measurements: each second of up to an hour, and means for a day.
+
+        Args:
+            last: Only this much of the past: text like `10m`, or seconds. By default all.
+
+        Returns:
+            A `MetricsHistory`.
+
+        Example:
+            tpu_slice.metrics_history("10m").figure()
+        """
         since = 0.0
         if last is not None:  # by the head's clock, which need not be ours
             now = max(self.read_metrics(most_frames=1).times, default=time.time())
@@ -59,7 +92,7 @@ class Slice(Remote):
     def _history(self, request: m.GetMetrics) -> MetricsHistory:
         from tpunb.client.metrics import MetricsHistory, chips_of
 
-        hosts, report = self.status().hosts, self._transfer(request)
+        hosts, report = self.status().hosts, self._ask_in_bulk(request)
         assert isinstance(report, m.Metrics)
         return MetricsHistory(chips_of(self.shape, hosts), report)
 

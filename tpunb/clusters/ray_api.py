@@ -18,7 +18,7 @@ import requests
 import requests.adapters
 
 from tpunb.errors import ClusterError, TpunbError
-from tpunb.hardware.inventory import OTHER_WORK, Node, holder_of_group, uses_tpus
+from tpunb.hardware.inventory import OTHER_WORK, Holder, Node, holder_of_group, uses_tpus
 from tpunb.protocol.versions import OLDEST_RAY
 
 _TIMEOUT_S = (5, 30)  # to connect, to read
@@ -101,7 +101,7 @@ class RayApi:
         self._call("POST", f"/api/jobs/{job_id}/stop", missing_ok=True)
 
     def nodes(self) -> list[Node]:
-        holders: dict[str, str | None] = {
+        holders: dict[str, Holder | None] = {
             actor["node_id"]: OTHER_WORK
             for actor in self._list("actors", "=", "ALIVE")
             if uses_tpus(actor.get("required_resources") or {})

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tpunb.clusters.ray_api import Job
 from tpunb.errors import ShapeError
+from tpunb.hardware.inventory import Holder
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
 
@@ -22,8 +23,8 @@ class SliceJob:
     holds: bool = True  # False for a driver job, whose slices only have to exist
 
     @property
-    def holder(self) -> str:
-        return f"{self.owner} ({self.name})"
+    def holder(self) -> Holder:
+        return Holder.of_job(self.job_id, self.owner, self.name)
 
     def metadata(self) -> dict[str, str]:
         return {

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tpunb.clusters.ray_api import RayApi
-from tpunb.hardware.inventory import choose_free, find_slices
+from tpunb.hardware.inventory import check_offered, find_slices, supplies_of
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol.messages import AwaitedHosts
 
@@ -54,7 +54,7 @@ class Target(abc.ABC):
         """As `provide`, but raises if no wait would bring such slices."""
         with self.provide(job_id, shape, count, on_stage) as api:
             if not self.awaited_hosts(shape):
-                choose_free(find_slices(api.nodes()), shape, count)
+                check_offered(supplies_of(find_slices(api.nodes())), shape, count)
             yield api
 
     def started(self, on_stage: OnStage) -> RayApi:

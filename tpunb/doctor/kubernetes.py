@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tpunb.clusters.kuberay import raycluster
-from tpunb.clusters.kuberay.kube_api import RAYCLUSTERS
-from tpunb.clusters.kuberay.manifest import AUTOSCALER_ENV, LEAST_RBAC, accelerator_resource
+from tpunb.clusters.kuberay.access.kube_api import RAYCLUSTERS
+from tpunb.clusters.kuberay.manifests.cluster import (
+    AUTOSCALER_ENV,
+    LEAST_RBAC,
+    accelerator_resource,
+)
 from tpunb.clusters.kuberay.raycluster import Group, Object
 from tpunb.clusters.kuberay.target import KubeRayTarget
 from tpunb.doctor.check import Check

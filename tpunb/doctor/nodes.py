@@ -6,7 +6,7 @@ import json
 import secrets
 from collections.abc import Iterator, Mapping
 
-from tpunb.client import job
+from tpunb.client.reserving import job
 from tpunb.clusters.ray_api import RayApi
 from tpunb.doctor.check import Check
 from tpunb.errors import ClusterError

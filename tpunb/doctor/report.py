@@ -12,9 +12,10 @@ from jupyter_core.paths import jupyter_path
 
 import tpunb
 from tpunb import settings
-from tpunb.client import job
+from tpunb._util.units import plural
 from tpunb.client.cluster import Cluster
-from tpunb.client.registry import SliceRecord
+from tpunb.client.reserving import job
+from tpunb.client.reserving.registry import SliceRecord
 from tpunb.clusters.ray_api import RayApi
 from tpunb.clusters.resolve import resolve_target
 from tpunb.clusters.slice_jobs import SliceJob
@@ -27,7 +28,6 @@ from tpunb.hardware.inventory import find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import versions
-from tpunb.units import plural
 
 
 def examine(

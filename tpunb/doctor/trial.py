@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from tpunb._util.hostsets import group_hosts, name_hosts
+from tpunb._util.units import format_bytes
 from tpunb.client.cluster import Cluster
 from tpunb.client.slice import Slice
 from tpunb.doctor.check import Check, attempt
@@ -18,17 +20,15 @@ from tpunb.doctor.nodes import check_node
 from tpunb.errors import CellError, OutOfStepError, TpunbError
 from tpunb.hardware.layout import chip_layout
 from tpunb.hardware.shapes import Shape
-from tpunb.hostsets import group_hosts, name_hosts
 from tpunb.profile.report import Profile
 from tpunb.protocol import PROFILE_FOLDER
 from tpunb.protocol import messages as m
 from tpunb.protocol.metrics import LAUNCH_LAG, METRICS
-from tpunb.units import format_bytes
 
 _SET_UP = """
 import json, shutil, jax, numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from tpunb import memory
+from tpunb._util import memory
 from tpunb.host import probe
 rows = NamedSharding(Mesh(jax.devices(), "d"), PartitionSpec("d"))
 x = jax.make_array_from_callback((jax.device_count(),), rows, lambda _: np.ones(1, "int32"))
@@ -101,7 +101,7 @@ def _stop(held: Slice) -> str:
     try:
         held.run(_LOOP, timeout=3)
     except CellError as error:
-        if "after the step" not in str(error):
+        if not (error.result and error.result.hosts[0].stop_point):
             raise TpunbError(f"The guard did not see the loop. {error}", _REPORT) from None
     return f"at step {held.pull('steps')}; {_collective(held)}"
 

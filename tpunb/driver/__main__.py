@@ -11,18 +11,27 @@ import signal
 
 import ray
 
-from tpunb.driver.key import Key
-from tpunb.driver.reserve import Demand
+from tpunb.driver.hosts.pool import Actors
+from tpunb.driver.placement.head_actor import HeadActor
+from tpunb.driver.placement.reservation import Demand, Reservation
+from tpunb.driver.placement.slice_actors import SliceActors
+from tpunb.driver.secret import Key
 from tpunb.driver.server import Server
 from tpunb.driver.session import Session
+from tpunb.hardware.inventory import Holder
 from tpunb.hardware.parsing import parse_shape
 from tpunb.protocol import wire
 
 
 async def serve(arguments: argparse.Namespace) -> None:
-    shape = parse_shape(arguments.shape) if arguments.shape else None
-    demand = Demand(shape, arguments.slices, arguments.job, arguments.holder)
-    session = Session(demand)
+    actors: Actors
+    if arguments.shape:
+        holder = Holder.of_job(arguments.job, arguments.owner, arguments.name)
+        demand = Demand(parse_shape(arguments.shape), arguments.slices, holder)
+        actors = SliceActors(Reservation(demand))
+    else:
+        actors = HeadActor()
+    session = Session(actors, arguments.owner)
     key = Key(arguments.secret_sha256)
     print(wire.key_line(str(key.path)))
     server = Server(session, arguments.job, key)
@@ -40,7 +49,7 @@ async def serve(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    for option in ("--job", "--holder", "--shape", "--secret-sha256"):
+    for option in ("--job", "--owner", "--name", "--shape", "--secret-sha256"):
         parser.add_argument(option, required=True)
     parser.add_argument("--slices", type=int, required=True)
     arguments = parser.parse_args()

@@ -14,14 +14,16 @@ from typing import Any
 
 import ray
 
-from tpunb.driver.hosts import raise_failures
-from tpunb.driver.reserve import Demand
+from tpunb._util.hostsets import host_label, label_lines
+from tpunb.driver.placement.reservation import Demand, Reservation
+from tpunb.driver.placement.slice_actors import SliceActors
 from tpunb.driver.session import Session
-from tpunb.errors import TpunbError, error_named
+from tpunb.errors import HostLostError, TpunbError, error_named
+from tpunb.hardware.inventory import Holder
 from tpunb.hardware.parsing import parse_shape
-from tpunb.hostsets import host_label, label_lines
 from tpunb.protocol import batch, versions, wire
 from tpunb.protocol import messages as m
+from tpunb.protocol.host_calls import AdoptWorkingDir, UsePackages
 from tpunb.protocol.reports import describe_errors
 
 
@@ -31,9 +33,10 @@ class _Failed(Exception):
 
 class Batch:
     def __init__(self, plan: batch.Plan) -> None:
-        job = os.environ.get("RAY_JOB_SUBMISSION_ID") or uuid.uuid4().hex
+        holder = Holder.of_job(plan.job_id, plan.owner, plan.name)
+        reservation = Reservation(Demand(parse_shape(plan.shape), plan.slices, holder))
         self._plan, self._hosts = plan, 0
-        self.session = Session(Demand(parse_shape(plan.shape), plan.slices, job, plan.holder))
+        self.session = Session(SliceActors(reservation), plan.owner)
         self.outputs: dict[int, list[dict[str, Any]]] = {}  # by notebook cell
 
     async def run(self) -> int:
@@ -46,8 +49,8 @@ class Batch:
                 try:
                     await self._run_steps()
                     break
-                except TpunbError as error:
-                    if type(error).__name__ != "HostLostError" or not retries_left:
+                except HostLostError as error:
+                    if not retries_left:
                         raise
                     print(f"tpunb: {str(error).splitlines()[0]} Starting again.", flush=True)
                     await self._ask(m.Restart(keep=False), [])
@@ -60,7 +63,8 @@ class Batch:
 
     async def _run_steps(self) -> None:
         self.outputs.clear()
-        raise_failures(await self.session.kernels.hosts.call_actors("adopt_working_dir"))
+        await self.session.kernels.hosts.ask(AdoptWorkingDir(self._plan.import_roots))
+        await self.session.kernels.hosts.ask(UsePackages([]))
         for step in self._plan.steps:
             outputs = self.outputs.setdefault(step.cell, [])
             try:

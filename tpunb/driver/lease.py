@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tpunb._util.units import format_duration
 from tpunb.protocol import AWAY_S
-from tpunb.units import format_duration
 
 DEFAULT_IDLE_S = 3600.0
 FIRST_CONTACT_S = 60

@@ -10,8 +10,8 @@ from typing import Protocol
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from tpunb.driver.journal import Journal
-from tpunb.driver.key import Key
-from tpunb.driver.relay import Relay
+from tpunb.driver.secret import Key
+from tpunb.driver.transfer import Relay
 from tpunb.errors import ClusterError, TpunbError
 from tpunb.protocol import wire
 from tpunb.protocol.messages import Event, Failure, Hello, Order, Reply, Request
@@ -26,6 +26,8 @@ class Handler(Protocol):
     async def handle(self, request: Request) -> Reply | None:
         """The reply, or None where it goes through the journal."""
 
+    async def read_logs(self) -> str: ...
+
 
 class Server:
     def __init__(self, handler: Handler, job_id: str, key: Key) -> None:
@@ -39,6 +41,7 @@ class Server:
         app.router.add_get(wire.channel_path(job_id, channels), self._serve)
         app.router.add_post(wire.channel_path(job_id, wire.UPLOAD), self._upload)
         app.router.add_post(wire.channel_path(job_id, wire.DOWNLOAD), self._download)
+        app.router.add_get(wire.channel_path(job_id, wire.LOGS), self._logs)
         self._runner = web.AppRunner(
             app, access_log=None, shutdown_timeout=0.1, read_bufsize=1 << 20
         )
@@ -102,28 +105,30 @@ class Server:
 
     async def _upload(self, request: web.Request) -> web.Response:
         self._admit(request)
-        parcel = request.query.get("parcel", "")
+        transfer = request.query.get("parcel", "")
         try:
-            await self._handler.relay.upload(parcel, request.content.read)
+            await self._handler.relay.upload(transfer, request.content.read)
         except (TpunbError, OSError) as error:
-            self._handler.relay.drop(parcel)
-            failure = Failure.of(ClusterError(f"The transfer broke off: {error}"))
+            self._handler.relay.drop(transfer)
+            failure = Failure.of(ClusterError(str(error)))
             return web.Response(status=wire.TRANSFER_FAILED, body=wire.encode(failure))
         return web.Response()
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
         self._admit(request)
-        parcel, response = request.query.get("parcel", ""), web.StreamResponse()
+        transfer, response = request.query.get("parcel", ""), web.StreamResponse()
         response.force_close()
         await response.prepare(request)
         # The client knows how much is due, so an early end tells it of a failure.
         with contextlib.suppress(TpunbError, OSError):
             order = wire.decode(await request.read(), Order)
-            async with contextlib.aclosing(self._handler.relay.download(parcel, order)) as blocks:
-                async for block in blocks:
-                    await response.write(block)
-        self._handler.relay.drop(parcel)
+            await self._handler.relay.download(transfer, order, response.write)
+        self._handler.relay.drop(transfer)
         return response
+
+    async def _logs(self, request: web.Request) -> web.Response:
+        self._admit(request)
+        return web.Response(body=(await self._handler.read_logs()).encode(errors="replace"))
 
     def _admit(self, request: web.Request) -> None:
         version = {wire.VERSION_HEADER: str(wire.VERSION)}

@@ -4,102 +4,132 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
-import traceback
-from collections import OrderedDict
 from collections.abc import Callable
 
-from tpunb.driver.errands import Errands
+from tpunb._util import logs
+from tpunb._util.waiting import within
+from tpunb.driver.hosts.kernels import Kernels
+from tpunb.driver.hosts.pool import TICK_S, Actors
+from tpunb.driver.hosts.restart import Restarter
 from tpunb.driver.journal import Journal
-from tpunb.driver.kernels import Kernels
 from tpunb.driver.lease import Lease
-from tpunb.driver.reserve import Demand
+from tpunb.driver.side_requests import SideRequests
+from tpunb.driver.state import Action, Event, State
 from tpunb.errors import ClusterError, TpunbError
 from tpunb.protocol import messages as m
+from tpunb.protocol.host_calls import ReadLog
 
+_log = logging.getLogger(__name__)
 _REMEMBERED_REQUESTS = 1000
-_CHECK_S = 0.25
-_RUN_ONCE = (m.Reserve, m.Run, m.Restart, m.Install)  # the rest are safe to repeat
+# A client sends again all that was unanswered when its connection dropped. These run once.
+_JOURNALED = (m.Reserve, m.Run, m.Restart, m.Install)
+_ANSWERED_ONCE = (m.Interrupt, m.CommInput, m.Debug, m.CommitPush)
+_POLLS = (m.GetStatus, m.GetMetrics)
+_AWAITED = {
+    State.RESTARTING: "a restart",
+    State.INSTALLING: "an install",
+    State.RUNNING: "an earlier cell",
+    State.CALLBACK: "a widget's callback or a debugger command",
+}
+_Tasks = dict[str, "asyncio.Task[m.Reply]"]  # by request, oldest first
 
 
 class Session:
-    def __init__(self, demand: Demand) -> None:
+    def __init__(self, actors: Actors, owner: str) -> None:
         self.journal = Journal()
+        self._log_lines = logs.RecentLines("tpunb.driver")
         self._lease = Lease(last_client=time.monotonic())
-        self.kernels = Kernels(
-            demand,
-            self._on_stage,
-            self._note_activity,
-            lambda comm: self.journal.publish(None, comm),
-        )
-        self._errands = Errands(self.kernels, self._note_activity)
-        self.relay = self._errands.relay
-        self._runner = self.kernels.runner
+        self.kernels = Kernels(actors, owner, self._on_stage, self._note_activity, self._announce)
+        self._restarter = Restarter(self.kernels)
+        self._side_requests = SideRequests(self.kernels, self._note_activity, self._notify)
+        self.relay = self._side_requests.relay
+        self._gate, self._runner = self.kernels.gate, self.kernels.runner
         self._starting: asyncio.Task[None] | None = None
         self._stage: m.Stage | None = None
-        self._requests: OrderedDict[str, asyncio.Task[m.Reply]] = OrderedDict()
+        self._journaled: _Tasks = {}
+        self._answered: _Tasks = {}
+        self._running_request = ""
         self._latest_cell: m.LatestCell | None = None  # until a client has seen its end
         self._latest_cell_end = -1
         self._count_clients: Callable[[], int] = lambda: 0
-        self._end_reason: str | None = None
+        self._end_reason = ""
         self._ending = asyncio.Event()
 
     async def run_until_ended(self, count_clients: Callable[[], int]) -> m.Ended:
         self._count_clients = count_clients
-        while self._end_reason is None:
+        while not self._end_reason:
             self._keep_lease()
-            self._runner.watch_step()
+            self.kernels.tick()
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._ending.wait(), _CHECK_S)
-        for task in filter(None, [self._starting, *self._requests.values()]):
+                await within(TICK_S, self._ending.wait())
+        for task in filter(None, [self._starting, *self._journaled.values()]):
             task.cancel()
+        self._gate.apply(Event.SLICE_ENDED)
         await self.kernels.close()
         ended = m.Ended(reason=self._end_reason, at=time.time())
-        self.journal.publish(None, ended)
+        self._announce(ended)
         return ended
 
     def end_soon(self, reason: str) -> None:
         self._end_reason = self._end_reason or reason
         self._ending.set()
 
+    async def read_logs(self) -> str:
+        answers = await self.kernels.hosts.try_ask(ReadLog(), wait_s=5)
+        parts = [f"== Host {host} ==\n{str(text).strip()}" for host, text in enumerate(answers)]
+        return logs.without_secrets(
+            "\n\n".join([f"== Driver ==\n{self._log_lines.text()}", *parts])
+        )
+
     async def handle(self, request: m.Request) -> m.Reply | None:
         body = request.body
+        logs.request_id.set(request.id)
         if isinstance(body, m.Release):
             self.end_soon("it was released")  # the Ended event is the answer
         elif isinstance(body, m.Seen):
             self._note_seen(body)
-        elif not isinstance(body, (*_RUN_ONCE, m.Join)):
+        elif isinstance(body, _ANSWERED_ONCE):
+            if request.id not in self._answered:
+                _remember(self._answered, request, asyncio.create_task(self._carry_out(request)))
+            return await asyncio.shield(self._answered[request.id])
+        elif not isinstance(body, (*_JOURNALED, m.Join)):
             return await self._carry_out(request)
-        elif earlier := self._requests.get(request.id):
+        elif earlier := self._journaled.get(request.id):
             # Sent again after a reconnect, or joined. The journal replays its events in order.
             if earlier.done() and not earlier.cancelled() and not self.journal.holds(request.id):
                 return earlier.result()
         elif isinstance(body, m.Join):
             return m.Failure.of(ClusterError("The driver no longer knows that cell."))
-        elif self._end_reason is None:
-            self._requests[request.id] = asyncio.create_task(self._carry_out_and_publish(request))
-            if len(self._requests) > _REMEMBERED_REQUESTS:
-                del self._requests[next(key for key, task in self._requests.items() if task.done())]
+        elif not self._end_reason:
+            _remember(self._journaled, request, asyncio.create_task(self._publish_reply(request)))
         return None
 
-    async def _carry_out_and_publish(self, request: m.Request) -> m.Reply:
+    async def _publish_reply(self, request: m.Request) -> m.Reply:
         reply = await self._carry_out(request)
         if self._latest_cell and self._latest_cell.request == request.id:
             self._latest_cell.is_running, self._latest_cell_end = False, self.journal.next_seq
         self.journal.publish(request.id, reply)
-        if isinstance(request.body, m.Reserve) and self._lease.held_since is None:
+        if isinstance(request.body, m.Reserve) and State.RESERVING in self._gate:
             self.end_soon("its reservation failed")
         return reply
 
     async def _carry_out(self, request: m.Request) -> m.Reply:
+        kind = type(request.body).__name__
+        if not isinstance(request.body, _POLLS):
+            _log.debug("%s", kind)
         try:
             return await self._dispatch(request.id, request.body)
         except TpunbError as error:
+            _log.debug(
+                "%s failed: %s: %s", kind, type(error).__name__, str(error).partition("\n")[0]
+            )
             return m.Failure.of(error)
         except Exception as error:
-            traceback.print_exc()
+            _log.exception("%s failed unexpectedly.", kind)
             cause = f"The slice's driver failed: {type(error).__name__}: {error}"
-            return m.Failure.of(ClusterError(cause, "Its Ray job's log has the traceback."))
+            return m.Failure.of(ClusterError(cause, "%tpu_logs has the traceback."))
 
     async def _dispatch(self, request_id: str, body: m.RequestBody) -> m.Reply:
         match body:
@@ -111,23 +141,22 @@ class Session:
                 pass
             case m.GetMetrics():
                 return self.kernels.recorder.report(body, self._status())
-            case _ if self._lease.held_since is None:
-                raise ClusterError("The slice is still being reserved.", "Wait until it is ready.")
             case m.Run():
                 return await self._run(request_id, body)
             case m.Restart():
                 self._stage, self._latest_cell = None, None
-                restored = await self.kernels.restart(body.keep)
+                restored = await self._restarter.restart(body.keep)
                 return self._status().model_copy(update={"restored": restored})
             case m.Install():
                 self._stage = None
                 return await self.kernels.install(body)
             case _:
-                return await self._errands.carry_out(body)
+                return await self._side_requests.carry_out(body)
         return self._status()
 
     async def _reserve(self, request: m.Reserve) -> None:
         kernels = self.kernels
+        logs.hide(request.env.values())
         changed = {n: value for n, value in request.env.items() if kernels.env.get(n) != value}
         kernels.env.update(changed)
         kernels.settings.forget(changed)
@@ -135,54 +164,48 @@ class Session:
             self._lease.idle_limit_s = request.idle_s
         if self._starting is None:
             self._lease.asked = True
-            kernels.reservation.wait_s, kernels.reservation.awaited = (
-                request.wait_s,
-                request.awaited,
-            )
+            kernels.hosts.actors.wait_as(request)
             self._starting = asyncio.create_task(kernels.start(request.install))
             changed = {}
         await asyncio.shield(self._starting)
-        if changed:
-            await kernels.hosts.ask_all("set_env", changed)
-        if request.install and not kernels.packages.has(request.install):
-            await kernels.install(request.install)
         self._note_activity()
         self._lease.held_since = self._lease.held_since or time.monotonic()
+        self._gate.apply(Event.RESERVED)
         self._keep_lease()  # or a client that detaches at once would count as away
+        if changed:
+            await kernels.set_env(changed)
+        if request.install and not kernels.packages.has(request.install):
+            await kernels.install(request.install)
 
     async def _run(self, request_id: str, request: m.Run) -> m.Finished:
         def publish(event: m.Output | m.Finished) -> None:
             self.journal.publish(request_id, event)
 
-        kernels = self.kernels
-        if queued := kernels.turn.locked():
-            if not kernels.is_restarting:
-                self._runner.check_usable()
-            ahead = "a restart" if kernels.is_restarting else "an earlier cell"
-            publish(
-                m.Output(pieces=[m.Note(text=f"Waiting for {ahead} to finish.", lasting=False)])
-            )
-        async with kernels.turn:
-            if queued:
-                publish(m.Output(pieces=[m.Note(text="", lasting=False)]))
-            self._runner.check_usable()
-            self._note_activity()
-            self._latest_cell = m.LatestCell(
-                request=request_id,
-                run=request.model_copy(update={"code": ""}),
-                unseen_from=self.journal.next_seq,
-            )
-            mark = kernels.recorder.begin_cell(request.label or "Cell", time.time())
-            try:
-                return await self._runner.run(request, publish)
-            finally:
-                mark.end = time.time()
+        def say_waiting(state: State) -> None:
+            waits.append(m.Note(text=f"Waiting for {_AWAITED[state]} to finish.", lasting=False))
+            publish(m.Output(pieces=waits[-1:]))
+
+        waits: list[m.Piece] = []
+        await self._gate.admit(Action.CELL, say_waiting)
+        if waits:
+            publish(m.Output(pieces=[m.Note(text="", lasting=False)]))
+        self._note_activity()
+        self._running_request = request_id
+        self._latest_cell = m.LatestCell(
+            request=request_id,
+            run=request.model_copy(update={"code": ""}),
+            unseen_from=self.journal.next_seq,
+        )
+        mark = self.kernels.recorder.begin_cell(request.label or "Cell", time.time())
+        try:
+            return await self._runner.run(request, publish)
+        finally:
+            mark.end = time.time()
 
     def _interrupt(self, request_id: str) -> m.Done:
-        if self._latest_cell and self._latest_cell.request == request_id:
-            if self._runner.cell:
-                self._runner.cell.stop("interrupt")
-        elif (waiting := self._requests.get(request_id)) and waiting.cancel():
+        if self._runner.cell and self._running_request == request_id:
+            self._runner.cell.stop("interrupt")
+        elif (waiting := self._journaled.get(request_id)) and waiting.cancel():
             self.journal.publish(request_id, m.Finished(hosts=[], stopped_by="interrupt"))
         return m.Done()
 
@@ -193,32 +216,39 @@ class Session:
                 self._latest_cell = None
 
     def _keep_lease(self) -> None:
-        now, kernels = time.monotonic(), self.kernels
+        now, hosts = time.monotonic(), self.kernels.hosts
         if self._count_clients():
             self._lease.note_client(now)
         # Where launches cannot be seen, a running cell counts as activity.
-        blind = self._runner.cell and not all(h.sees_launches for h in kernels.hosts.by_index)
-        was_asked = time.time() - kernels.hosts.seats.last_request() < 4 * _CHECK_S
-        if was_asked or blind or kernels.is_restarting or kernels.is_installing:
+        blind = self._runner.cell and not all(h.report.sees_launches for h in hosts.by_index)
+        was_asked = time.time() - hosts.actors.last_served() < 4 * TICK_S
+        if was_asked or blind or State.RESTARTING in self._gate or State.INSTALLING in self._gate:
             self._note_activity()
         if warning := self._lease.warning(now):
-            self.journal.publish(None, m.Notice(text=warning))
+            self._notify(warning)
         if reason := self._lease.expiry(now):
             self.end_soon(reason)
 
     def _note_activity(self) -> None:
         self._lease.last_activity, self._lease.has_warned = time.monotonic(), False
 
+    def _announce(self, body: m.EventBody) -> None:
+        self.journal.publish(None, body)
+
+    def _notify(self, text: str) -> None:
+        self._announce(m.Notice(text=text))
+
     def _on_stage(self, name: str, detail: str) -> None:
         stage = m.Stage(name=name, detail=detail)
         if stage != self._stage:
+            _log.debug("%s%s%s", name, detail and ": ", detail)
             self._stage = stage
-            self.journal.publish(None, stage)
+            self._announce(stage)
 
     def _status(self) -> m.Status:
         now, lease, cell = time.monotonic(), self._lease, self._latest_cell
         return m.Status(
-            state="reserving" if lease.held_since is None else self.kernels.state,
+            state=self._gate.shown,
             held_s=now - (lease.held_since or now),
             idle_limit_s=lease.idle_limit_s,
             idle_left_s=lease.idle_left_s(now),
@@ -228,3 +258,9 @@ class Session:
             raised_on=self._runner.raised_on,
             latest_cell=cell and cell.model_copy(update={"next_seq": self.journal.next_seq}),
         )
+
+
+def _remember(tasks: _Tasks, request: m.Request, task: asyncio.Task[m.Reply]) -> None:
+    tasks[request.id] = task
+    if len(tasks) > _REMEMBERED_REQUESTS:
+        tasks.pop(next((key for key, earlier in tasks.items() if earlier.done()), ""), None)

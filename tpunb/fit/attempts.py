@@ -54,7 +54,7 @@ def try_shape(shape: Shape, source: str, tick: Callable[[], None], *, compiles: 
     with tempfile.TemporaryDirectory(prefix="tpunb-fit-") as folder:
         asked, answered, log = (Path(folder, part) for part in ("request", "result", "log"))
         asked.write_text(json.dumps(request, default=str), encoding="utf-8")
-        command = [sys.executable, "-P", "-m", "tpunb.fit_child", str(asked), str(answered)]
+        command = [sys.executable, "-P", "-m", "tpunb.fit.child", str(asked), str(answered)]
         env = {**os.environ, **_COMPILE_ONLY, "TPU_LOG_DIR": folder}
         with (
             log.open("wb") as output,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import html
 from dataclasses import dataclass, field
 
+from tpunb._util.units import format_bytes
 from tpunb.fit.attempts import Attempt
 from tpunb.hardware.shapes import Shape
-from tpunb.units import format_bytes
 
 _WORTH_SAYING = 0.02  # of the limit
 _NOT_COUNTED = (

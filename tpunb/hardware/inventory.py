@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tpunb._util.units import plural
 from tpunb.errors import ReservationError, ShapeError
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
-from tpunb.units import plural
 
 SLICE_NAME_LABEL = "ray.io/tpu-slice-name"
 WORKER_ID_LABEL = "ray.io/tpu-worker-id"
@@ -17,9 +17,33 @@ TOPOLOGY_LABEL = "ray.io/tpu-topology"
 POD_TYPE_LABEL = "ray.io/tpu-pod-type"
 GROUP_LABEL = "tpunb.dev/group"  # the worker group, in a RayCluster from tpunb's manifest
 
-OTHER_WORK = "other Ray work"
 DEMAND_ROLE = "demand"  # a group that only shows the autoscaler a need, and lets go once placed
 _GROUP_PREFIX = "tpunb|"
+
+
+class Holder(str):
+    """Who uses some chips, in words. `job_id` is set if that is a tpunb job or Serve replica."""
+
+    job_id: str | None = None
+
+    @classmethod
+    def of_job(cls, job_id: str, owner: str, name: str) -> Holder:
+        holder = cls(f"{owner} ({name})")
+        holder.job_id = job_id
+        return holder
+
+
+OTHER_WORK = Holder("other Ray work")
+
+
+@dataclass(frozen=True)
+class Supply:
+    """How many alike slices a cluster has, or could have."""
+
+    shape: Shape
+    chips_per_host: int
+    slices: int
+    free: int | None = None  # None where `slices` is a limit
 
 
 @dataclass(frozen=True)
@@ -30,7 +54,7 @@ class Node:
     address: str
     labels: Mapping[str, str]
     tpus: int
-    holder: str | None = None
+    holder: Holder | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +82,7 @@ class ClusterSlice:
         )
 
     @property
-    def holders(self) -> list[str]:
+    def holders(self) -> list[Holder]:
         return sorted({node.holder for node in self.nodes if node.holder})
 
     @property
@@ -76,20 +100,18 @@ class ClusterSlice:
         return "free" if self.whole else f"incomplete, {len(self.nodes)} of {self.hosts} hosts up"
 
 
-def group_name(job_id: str, role: str, holder: str) -> str:
+def group_name(holder: Holder, role: str) -> str:
     """A placement group's name, which tells everyone else who holds the slice."""
-    return f"{_GROUP_PREFIX}{job_id}|{role}|{holder}"
+    return f"{_GROUP_PREFIX}{holder.job_id}|{role}|{holder}"
 
 
-def holder_of_group(name: str) -> str | None:
-    if name.startswith(_GROUP_PREFIX):
-        *_, role, holder = name.split("|", 3)
-        return None if role.startswith(DEMAND_ROLE) else holder
-    return f"the placement group {name}" if name else OTHER_WORK
-
-
-def is_tpunb_holder(holder: str) -> bool:
-    return holder != OTHER_WORK and not holder.startswith("the placement group ")
+def holder_of_group(name: str) -> Holder | None:
+    if not name.startswith(_GROUP_PREFIX) or name.count("|") < 3:
+        return Holder(f"the placement group {name}") if name else OTHER_WORK
+    _, job_id, role, text = name.split("|", 3)
+    holder = Holder(text)
+    holder.job_id = job_id
+    return None if role.startswith(DEMAND_ROLE) else holder
 
 
 def uses_tpus(resources: Mapping[str, float]) -> bool:
@@ -120,32 +142,43 @@ def find_slices(nodes: Iterable[Node]) -> list[ClusterSlice]:
     return slices
 
 
+def supplies_of(slices: Iterable[ClusterSlice]) -> list[Supply]:
+    return [Supply(found.shape, found.chips_per_host, 1, found.free) for found in slices]
+
+
+def check_offered(supplies: Sequence[Supply], shape: Shape, count: int, *remedies: str) -> None:
+    """Raises if no wait would bring `count` such slices with one host layout."""
+    alike, total, free = Counter[tuple[Shape, int]](), Counter[Shape](), Counter[Shape]()
+    for supply in supplies:
+        alike[supply.shape, supply.chips_per_host] += supply.slices
+        total[supply.shape] += supply.slices
+        if supply.free is not None:
+            free[supply.shape] += supply.free
+    if any(alike[shape, chips] >= count for chips in shape.chips_per_host_options):
+        return
+    offers = [
+        f"{s} ({plural(n, 'slice')}, {free[s]} free)"
+        if s in free
+        else f"{s} (up to {plural(n, 'slice')})"
+        for s, n in total.items()
+    ]
+    wanted = f"no {shape} slice" if count == 1 else f"fewer than {count} {shape} slices"
+    raise ReservationError(
+        f"This cluster has {wanted}.",
+        f"It has: {', '.join(offers)}." if offers else "It has no TPU slices at all.",
+        *remedies or ["Ask for another shape, or add or scale up a TPU worker group."],
+    )
+
+
 def choose_free(slices: Sequence[ClusterSlice], shape: Shape, count: int) -> list[ClusterSlice]:
     """`count` wholly free slices with one host layout, or none if they must be waited for."""
-    offered = False
-    for chips_per_host in shape.chips_per_host_options:
-        alike = [s for s in slices if s.shape == shape and s.chips_per_host == chips_per_host]
-        offered |= len(alike) >= count
-        free = [candidate for candidate in alike if candidate.free]
+    check_offered(supplies_of(slices), shape, count)
+    for chips in shape.chips_per_host_options:
+        free = [s for s in slices if s.shape == shape and s.chips_per_host == chips and s.free]
         if len(free) >= count:
             return free[:count]
-    if offered:
-        return []
-    wanted = f"no {shape} slice" if count == 1 else f"fewer than {count} {shape} slices"
-    raise ReservationError(f"This cluster has {wanted}.", *_what_it_has(slices))
+    return []
 
 
 def describe_obstacles(slices: Sequence[ClusterSlice], shape: Shape) -> str:
     return "; ".join(f"{s.name} is {s.state}" for s in slices if s.shape == shape and not s.free)
-
-
-def _what_it_has(slices: Sequence[ClusterSlice]) -> list[str]:
-    if not slices:
-        return [
-            "It has no TPU slices at all: no live node has chips and Ray's TPU labels.",
-            "Scale up a TPU worker group, or connect to another cluster.",
-        ]
-    total = Counter(s.shape for s in slices)
-    free = Counter(s.shape for s in slices if s.free)
-    offers = [f"{shape} ({plural(n, 'slice')}, {free[shape]} free)" for shape, n in total.items()]
-    return [f"It has: {', '.join(offers)}.", "Ask for one of those, or add a TPU worker group."]

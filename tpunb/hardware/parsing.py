@@ -20,7 +20,21 @@ _TOPOLOGY = r"(?<![a-z\d])\d+(?:\s*x\s*\d+)+(?![a-z\d])"
 
 
 def parse_shape(*words: str) -> Shape:
-    """The one shape that `words` name: `4x4 v6e`, `V6E:4×4`, `v6e-16`, `trillium 4x4`."""
+    """Reads a shape from whatever people type.
+
+    Args:
+        *words: A topology and a chip, in one string or several, and in any order or case:
+            `4x4 v6e`, `V6E:4×4`, `v6e-16`, `trillium 4x4`.
+
+    Returns:
+        The one `Shape` that they name.
+
+    Raises:
+        ShapeError: They name no shape, or several.
+
+    Example:
+        tpunb.parse_shape("v6e-16")  # Shape(4x4 v6e)
+    """
     typed = " ".join(map(str, words)).strip()
     if len(typed) > _LONGEST_TEXT:
         raise ShapeError(f"A shape has at most {_LONGEST_TEXT} characters.", _EXAMPLE)

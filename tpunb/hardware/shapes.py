@@ -6,8 +6,8 @@ import functools
 import math
 from dataclasses import dataclass
 
+from tpunb._util.units import plural
 from tpunb.hardware.chips import Axes, Chip
-from tpunb.units import plural
 
 _CUBE_SIDE = 4
 _LONGEST_AXIS = 256
@@ -15,6 +15,17 @@ _LONGEST_AXIS = 256
 
 @dataclass(frozen=True)
 class Shape:
+    """What one slice is made of: a chip and a topology. Made by `tpunb.parse_shape`.
+
+    Attributes:
+        chip: The TPU generation, with its `name` and its figures for one chip.
+        axes: The number of chips along each axis.
+
+    Example:
+        shape = tpunb.parse_shape("4x4 v6e")
+        shape.chips, shape.hosts, shape.hbm_gib  # (16, 4, 512)
+    """
+
     chip: Chip
     axes: Axes
 
@@ -26,14 +37,17 @@ class Shape:
 
     @property
     def topology(self) -> str:
+        """The axes as text, like `4x4`."""
         return "x".join(map(str, self.axes))
 
     @property
     def chips(self) -> int:
+        """How many chips it has."""
         return math.prod(self.axes)
 
     @property
     def devices(self) -> int:
+        """How many devices JAX sees. A v3 or v7x chip is two."""
         return self.chips * self.chip.devices
 
     @property
@@ -45,18 +59,22 @@ class Shape:
 
     @property
     def chips_per_host(self) -> int:
+        """How many chips each host has, in Ray's default layout."""
         return self.chips_per_host_options[0]
 
     @property
     def hosts(self) -> int:
+        """How many hosts it has, in Ray's default layout."""
         return self.chips // self.chips_per_host
 
     @property
     def hbm_gib(self) -> int:
+        """The HBM of all its chips, in GiB."""
         return self.chips * self.chip.hbm_gib
 
     @property
     def bf16_tflops(self) -> int:
+        """The peak bfloat16 rate of all its chips, in TFLOP/s."""
         return self.chips * self.chip.bf16_tflops
 
     @property
@@ -70,19 +88,33 @@ class Shape:
 
     @property
     def gke_accelerator(self) -> str:
+        """Its accelerator's name in GKE's node labels, like `tpu-v6e-slice`."""
         return "tpu-v3-device" if self._is_v3_board else self.chip.gke_accelerator
 
     def machine_type(self, chips_per_host: int | None = None) -> str:
+        """Names the Compute Engine machine type of its hosts.
+
+        Args:
+            chips_per_host: One of `chips_per_host_options`. By default the first.
+
+        Returns:
+            The name, as a node pool takes it.
+
+        Example:
+            tpunb.parse_shape("2x4 v6e").machine_type(4)  # "ct6e-standard-4t"
+        """
         if self._is_v3_board:
             return "ct3-hightpu-4t"
         return self.chip.machine_types[chips_per_host or self.chips_per_host]
 
     @property
     def ray_pod_type(self) -> str:
+        """Ray's name for it, like `v6e-16`. The number counts TensorCores."""
         return f"{self.chip.ray_name}-{self.chips * self.chip.tensorcores}"
 
     @property
     def ray_head_resource(self) -> str:
+        """The Ray resource that its first host has, like `TPU-v6e-16-head`."""
         return f"TPU-{self.ray_pod_type}-head"
 
     @property
@@ -94,6 +126,7 @@ class Shape:
 
     @property
     def exists(self) -> bool:
+        """Whether the chip comes in this topology. True of all that `parse_shape` returns."""
         if self.axes in self.chip.fixed_topologies:
             return True
         return (
@@ -106,6 +139,7 @@ class Shape:
 
     @property
     def size(self) -> str:
+        """Its chips and hosts as text, like `16 chips, 4 hosts`."""
         return f"{plural(self.chips, 'chip')}, {plural(self.hosts, 'host')}"
 
     @property

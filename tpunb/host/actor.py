@@ -5,56 +5,46 @@ from __future__ import annotations
 import asyncio
 import importlib.metadata
 import importlib.util
+import logging
 import os
 import shutil
 import socket
-import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpunb.errors import TpunbError
+from tpunb._util import logs
+from tpunb._util.sweeper import Sweeper, new_mark
+from tpunb.errors import HostLostError
 from tpunb.host import chip_files
+from tpunb.host.calls import handlers_of
+from tpunb.host.kernel_process import KernelProcess
 from tpunb.host.link import Invitation, LinkServer
 from tpunb.host.metrics.sampler import Sampler, sources_for
 from tpunb.host.metrics.source import HostChips
-from tpunb.host.output import Events
 from tpunb.host.packages import Installer
-from tpunb.host.process import KernelProcess
-from tpunb.host.startup import DeviceReport, KernelPlan, check_devices, is_emulated
+from tpunb.host.startup import check_devices, is_emulated
 from tpunb.host.workspace import Workspace
+from tpunb.protocol import host_calls as calls
+from tpunb.protocol.host_events import Event
 from tpunb.protocol.metrics import Reading
-from tpunb.sweeper import Sweeper, new_mark
 
-
-@dataclass(frozen=True)
-class HostFacts:
-    emulated: bool
-    missing_modules: list[str]
-    jax_version: str | None = None
+_log = logging.getLogger(__name__)
+_POLLS = (calls.TakeEvents, calls.Sample)
 
 
 class HostActor:
-    """Ray carries `facts`, `invite`, `stay` and `start_kernel`. The rest come over the link."""
+    """Ray carries `invite` and `stay`. The calls come over the link."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier_workspace: str | None = None) -> None:
+        self._lines = logs.RecentLines("tpunb.host")
         self._emulated = is_emulated(os.environ)
         self._kernel: KernelProcess | None = None
         self._sampler: Sampler | None = None
-        # Cells' files and the snapshot outlive a kernel, and go with the actor however it ends.
-        self._workspace = Workspace(Path(tempfile.mkdtemp(prefix="tpunb-host-")))
-        self._workspace.work.mkdir()
-        self._sweeper = Sweeper(
-            new_mark(), str(self._workspace.folder), str(self._workspace.snapshot_in_memory)
-        )
-        self._installer = Installer(self._workspace)
-        self._link = LinkServer(self)
-
-    async def facts(self) -> HostFacts:
-        needed = ["jax", "ipykernel"] + ([] if self._emulated else ["libtpu"])
-        missing = [name for name in needed if importlib.util.find_spec(name) is None]
-        version = None if "jax" in missing else importlib.metadata.version("jax")
-        return HostFacts(self._emulated, missing, version)
+        mark = new_mark()
+        self.workspace = workspace = Workspace.claim(mark, earlier_workspace)
+        self._sweeper = Sweeper(mark, str(workspace.folder), str(workspace.snapshot_in_memory))
+        self._handlers = handlers_of(self, Installer(workspace))
+        self._link = LinkServer(self.answer)
 
     async def invite(self, address: str) -> Invitation:
         return await self._link.invite(address)
@@ -63,77 +53,80 @@ class HostActor:
         """Never returns, so that the call fails when this actor is gone."""
         await asyncio.Event().wait()
 
-    async def free_port(self, address: str) -> int:
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-            probe.bind((address, 0))
+    async def answer(self, asked: calls.Call[Any]) -> Any:
+        name = type(asked).__name__
+        if not isinstance(asked, _POLLS):
+            _log.debug("%s", name)
+            logs.hide(getattr(asked, "env", {}).values())
+        try:
+            return await (self._handlers.get(name) or self._running.side.ask)(asked)
+        except Exception as error:
+            _log.warning("%s failed: %s: %s", name, type(error).__name__, error)
+            raise
+
+    async def _facts(self, call: calls.GetFacts) -> calls.HostFacts:
+        needed = ["jax", "ipykernel"] + ([] if self._emulated else ["libtpu"])
+        missing = [name for name in needed if importlib.util.find_spec(name) is None]
+        version = None if "jax" in missing else importlib.metadata.version("jax")
+        return calls.HostFacts(self._emulated, missing, version, str(self.workspace.folder))
+
+    async def _free_port(self, call: calls.FindFreePort) -> int:
+        with socket.socket(socket.AF_INET6 if ":" in call.address else socket.AF_INET) as probe:
+            probe.bind((call.address, 0))
             return int(probe.getsockname()[1])
 
-    async def start_kernel(self, plan: KernelPlan) -> DeviceReport | TpunbError:
-        """Returns its error, which Ray would otherwise wrap in its own frames."""
-        try:
-            if not self._emulated and not plan.is_ray_driver:
-                await asyncio.to_thread(chip_files.wait_until_free, chip_files.tpu_device_files())
-            self._kernel = KernelProcess(plan, self._workspace)
-            report = await self._kernel.started()
-            if plan.is_ray_driver:
-                return report
+    async def _start_kernel(self, call: calls.StartKernel) -> calls.DeviceReport:
+        plan = call.plan
+        logs.hide(plan.user_env.values())
+        if not self._emulated and not plan.is_head_kernel:
+            await asyncio.to_thread(chip_files.wait_until_free, chip_files.tpu_device_files())
+        self._kernel = KernelProcess(plan, self.workspace)
+        report = await self._kernel.started()
+        _log.info("Kernel %d has started: %s", self._kernel.pid, report)
+        if not plan.is_head_kernel:
             check_devices(plan, report, self._emulated)
-        except TpunbError as error:
-            return error
-        chips = HostChips(plan.local_devices // plan.devices_per_chip, plan.devices_per_chip)
-        self._sampler = Sampler(sources_for(chips, self._kernel, os.environ))
+            chips = HostChips(plan.local_devices // plan.devices_per_chip, plan.devices_per_chip)
+            self._sampler = Sampler(sources_for(chips, self._kernel, os.environ))
         return report
 
-    def last_request(self) -> float:
-        marker = self._workspace.activity
-        return marker.stat().st_mtime if marker.exists() else 0
-
-    async def adopt_working_dir(self) -> None:
-        """For a batch job, whose files Ray has put in this process's folder."""
-        ours = shutil.ignore_patterns("tpunb", ".tpunb-*")
-        shutil.copytree(Path.cwd(), self._workspace.work, ignore=ours, dirs_exist_ok=True)
-
-    async def sample(self) -> Reading | str:
-        return self._sampler.sample() if self._sampler else "the kernel is starting"
-
-    async def stop_kernel(self) -> None:
-        if sampler := self._sampler:
-            self._sampler = None
-            await sampler.close()
+    async def _stop_kernel(self, call: calls.StopKernel) -> None:
+        sampler, self._sampler = self._sampler, None
         if self._kernel:
             await self._kernel.stop()
+        if sampler:
+            await sampler.close()
 
-    async def execute(self, code: str, cell: dict[str, Any], wait_s: float) -> Events:
-        """Starts a cell and returns its first events, so that a short cell costs one call."""
-        self._running.side.tell("execute", code, cell)
-        return await self.events(wait_s)
+    async def _take_events(self, call: calls.TakeEvents) -> list[Event]:
+        if call.after:
+            _log.debug("StartCell %d", call.after.number)
+            self._running.side.tell(call.after)
+        return await self._running.output.take(call.wait_s)
 
-    async def ask(self, verb: str, *arguments: Any) -> Any:
-        """Call the kernel's side thread, which answers while a cell runs or hangs."""
-        return await self._running.side.ask(verb, *arguments)
+    async def _sample(self, call: calls.Sample) -> Reading | str:
+        return self._sampler.sample() if self._sampler else "the kernel is starting"
 
-    async def stack(self) -> str:
+    async def _dump_stack(self, call: calls.DumpStack) -> str:
         return await self._running.stack()
 
-    async def libtpu_errors(self) -> str:
+    async def _read_log(self, call: calls.ReadLog) -> str:
+        return f"{self._lines.text()}\n{self._kernel.libtpu_errors() if self._kernel else ''}"
+
+    async def _read_libtpu_errors(self, call: calls.ReadLibtpuErrors) -> str:
         return self._running.libtpu_errors()
 
-    async def resolve_packages(self, arguments: list[str], env: dict[str, str]) -> Any:
-        return await self._installer.resolve(arguments, {**os.environ, **env})
+    async def _adopt_working_dir(self, call: calls.AdoptWorkingDir) -> None:
+        ours = shutil.ignore_patterns("tpunb", ".tpunb-*")
+        await asyncio.to_thread(
+            shutil.copytree, Path.cwd(), self.workspace.work, ignore=ours, dirs_exist_ok=True
+        )
+        for root in call.import_roots:
+            self.workspace.note_synced(root, {"import_root": root})
 
-    async def stage_packages(self, arguments: list[str], env: dict[str, str]) -> Any:
-        return await self._installer.stage(arguments, {**os.environ, **env})
-
-    async def commit_packages(self) -> list[str]:
-        return self._installer.commit()
-
-    async def abandon_packages(self) -> None:
-        await self._installer.abandon()
-
-    async def events(self, wait_s: float) -> Events:
-        return await self._running.output.take(wait_s)
+    async def _discard_snapshot(self, call: calls.DiscardSnapshot) -> None:
+        await asyncio.to_thread(self.workspace.discard_snapshot)
 
     @property
     def _running(self) -> KernelProcess:
-        assert self._kernel is not None, "the driver starts a kernel first"
+        if self._kernel is None:
+            raise HostLostError("It has no kernel.")
         return self._kernel

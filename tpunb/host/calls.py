@@ -1,38 +1,80 @@
-"""The calling end of a socket: the driver's to an actor, and an actor's to its kernel.
+"""Typed calls over a socket: the driver's to an actor, and an actor's to its kernel.
 
-A call is `[id, verb, arguments]`, and its answer `[id, failure, value]`. One with no id gets none.
+A call travels as `(id, request id, call)`, and its answer as `(id, value or TpunbError)`.
 """
 
 from __future__ import annotations
 
 import asyncio
 import itertools
+import pickle
+import struct
+from collections.abc import Callable
 from typing import Any
 
-import msgpack
+from tpunb._util.logs import request_id
+from tpunb.errors import HostLostError, TpunbError
+from tpunb.protocol.host_calls import Call, R
 
-from tpunb.errors import HostLostError, TpunbError, error_named
+_LENGTH = struct.Struct("!Q")
+
+
+def frame(message: object) -> bytes:
+    data = pickle.dumps(message, 5)
+    return _LENGTH.pack(len(data)) + data
+
+
+class Frames:
+    def __init__(self) -> None:
+        self._unread = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        """The messages that are now whole."""
+        unread, messages = self._unread, []
+        unread += data
+        while len(unread) >= _LENGTH.size:
+            if len(unread) < (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+                break
+            messages.append(pickle.loads(unread[_LENGTH.size : end]))
+            del unread[:end]
+        return messages
+
+
+def handlers_of(*services: object) -> dict[str, Callable[[Any], Any]]:
+    """Their methods that take a `call`, by the name of its type."""
+    return {
+        annotation.rpartition(".")[2]: getattr(service, name)
+        for service in services
+        for name, member in vars(type(service)).items()
+        if (annotation := getattr(member, "__annotations__", {}).get("call"))
+    }
+
+
+def failure_of(error: BaseException) -> TpunbError:
+    return (
+        error if isinstance(error, TpunbError) else TpunbError(f"{type(error).__name__}: {error}")
+    )
 
 
 class Caller(asyncio.Protocol):
     """Calls leave in the order in which they are made, awaited or not."""
 
     def __init__(self) -> None:
-        self._unpacker = msgpack.Unpacker(strict_map_key=False, max_buffer_size=0)
+        self._frames = Frames()
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._closed_because: str | None = None
 
-    def tell(self, verb: str, *arguments: Any) -> None:
-        self._send(None, verb, arguments)
+    def tell(self, call: Call[None]) -> None:
+        self._send(None, call)
 
-    def ask(self, verb: str, *arguments: Any) -> asyncio.Future[Any]:
+    def ask(self, call: Call[R]) -> asyncio.Future[R]:
         answer = asyncio.get_running_loop().create_future()
         if self._closed_because:
             answer.set_exception(HostLostError(self._closed_because))
             return answer
         call_id = next(self._ids)
-        self._send(call_id, verb, arguments)
+        self._send(call_id, call)
         self._waiting[call_id] = answer
         answer.add_done_callback(lambda _: self._waiting.pop(call_id))
         return answer
@@ -49,24 +91,13 @@ class Caller(asyncio.Protocol):
         self._transport: asyncio.Transport = transport
 
     def data_received(self, data: bytes) -> None:
-        self._unpacker.feed(data)
-        for call_id, failure, value in self._unpacker:
+        for call_id, value in self._frames.feed(data):
             if (answer := self._waiting.get(call_id)) and not answer.done():
-                if failure:
-                    answer.set_exception(error_named(*failure))
+                if isinstance(value, TpunbError):
+                    answer.set_exception(value)
                 else:
                     answer.set_result(value)
 
-    def _send(self, call_id: int | None, verb: str, arguments: tuple[Any, ...]) -> None:
+    def _send(self, call_id: int | None, call: Call[Any]) -> None:
         if not self._transport.is_closing():
-            self._transport.write(pack([call_id, verb, arguments]))
-
-
-def pack(message: list[Any]) -> bytes:
-    return bytes(msgpack.packb(message, unicode_errors="backslashreplace"))
-
-
-def failure_of(error: Exception) -> list[str]:
-    if isinstance(error, TpunbError):
-        return [type(error).__name__, str(error)]
-    return [TpunbError.__name__, f"{type(error).__name__}: {error}"]
+            self._transport.write(frame((call_id, request_id.get(), call)))

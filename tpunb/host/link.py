@@ -6,11 +6,13 @@ import asyncio
 import contextlib
 import hmac
 import secrets
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-import msgpack
-
-from tpunb.host.calls import Caller, failure_of, pack
+from tpunb._util.logs import request_id
+from tpunb._util.waiting import within
+from tpunb.host.calls import Caller, Frames, failure_of, frame
+from tpunb.protocol.host_calls import Call
 
 GONE = "Its Ray actor is gone."
 _CONNECT_S = 10
@@ -31,7 +33,7 @@ class Link(Caller):
     async def accept(cls, invitation: Invitation) -> Link:
         address, port, password = invitation
         connecting = asyncio.get_running_loop().create_connection(cls, address, port)
-        transport, link = await asyncio.wait_for(connecting, _CONNECT_S)
+        transport, link = await within(_CONNECT_S, connecting)
         transport.write(password)
         return link
 
@@ -40,10 +42,10 @@ class Link(Caller):
 
 
 class LinkServer:
-    """The actor's end. It answers each call with the coroutine method of that name."""
+    """The actor's end. It reads nothing before the password."""
 
-    def __init__(self, service: object) -> None:
-        self._service = service
+    def __init__(self, answer: Callable[[Call[Any]], Awaitable[Any]]) -> None:
+        self._answer = answer
         self._password = secrets.token_bytes(32)
         self._calls: set[asyncio.Task[None]] = set()
 
@@ -57,20 +59,20 @@ class LinkServer:
             if not (hmac.compare_digest(given, self._password) and self._listener.is_serving()):
                 return
             self._listener.close()
-            unpacker = msgpack.Unpacker(strict_map_key=False, max_buffer_size=0)
+            frames = Frames()
             while data := await reader.read(1 << 16):
-                unpacker.feed(data)
-                for call in unpacker:
-                    task = asyncio.create_task(self._answer(writer, *call))
+                for message in frames.feed(data):
+                    task = asyncio.create_task(self._reply(writer, *message))
                     self._calls.add(task)
                     task.add_done_callback(self._calls.discard)
 
-    async def _answer(
-        self, writer: asyncio.StreamWriter, call_id: int | None, verb: str, arguments: list[Any]
+    async def _reply(
+        self, writer: asyncio.StreamWriter, call_id: int | None, request: str, call: Call[Any]
     ) -> None:
+        request_id.set(request)
         try:
-            answer = pack([call_id, None, await getattr(self._service, verb)(*arguments)])
+            value = await self._answer(call)
         except Exception as error:
-            answer = pack([call_id, failure_of(error), None])
+            value = failure_of(error)
         if call_id is not None and not writer.is_closing():
-            writer.write(answer)
+            writer.write(frame((call_id, value)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 from tpunb.errors import TpunbError
 from tpunb.host.workspace import Workspace
+from tpunb.protocol import host_calls as calls
 
 _QUIET = ("--disable-pip-version-check", "--no-input", "--progress-bar=off", "--quiet")
 _REASON_LINES = 15
@@ -23,27 +25,26 @@ class Installer:
         self._staging = workspace.packages / "staging"
         self._pip: asyncio.subprocess.Process | None = None
 
-    async def resolve(self, arguments: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    async def resolve(self, call: calls.ResolvePackages) -> list[str]:
         """Exact versions of what is missing. With --target alone, pip would reinstall JAX too."""
         report = self._workspace.folder / "pip-report.json"
-        await self._run(["--dry-run", f"--report={report}", *arguments], env)
+        await self._run(["--dry-run", f"--report={report}", *call.arguments], call.env)
         pins = map(_pin, json.loads(report.read_text(encoding="utf-8"))["install"])
         return [pin.replace(self._workspace.work.as_uri(), _WORK) for pin in pins]
 
-    async def stage(self, arguments: Sequence[str], env: Mapping[str, str]) -> None:
-        await self.abandon()
-        arguments = [word.replace(_WORK, self._workspace.work.as_uri()) for word in arguments]
-        await self._run(["--no-deps", f"--target={self._staging}", *arguments], env)
+    async def stage(self, call: calls.StagePackages) -> None:
+        await self.abandon(calls.AbandonPackages())
+        arguments = [word.replace(_WORK, self._workspace.work.as_uri()) for word in call.arguments]
+        await self._run(["--no-deps", f"--target={self._staging}", *arguments], call.env)
 
-    def commit(self) -> list[str]:
-        """Returns the top-level modules that it brought."""
+    async def commit(self, call: calls.CommitPackages) -> list[str]:
         layer = self._workspace.packages / str(len(self._workspace.layers()))
         self._staging.rename(layer)
         return sorted(
             {path.name.partition(".")[0] for path in layer.iterdir() if "-" not in path.name}
         )
 
-    async def abandon(self) -> None:
+    async def abandon(self, call: calls.AbandonPackages) -> None:
         if self._pip and self._pip.returncode is None:
             self._pip.kill()
             await self._pip.wait()
@@ -55,7 +56,7 @@ class Installer:
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
             cwd=self._workspace.work,
-            env=self._workspace.environment(dict(env)),
+            env=self._workspace.environment({**os.environ, **env}),
         )
         said = (await pip.communicate())[0].decode(errors="replace")
         if pip.returncode:

@@ -2,53 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from tpunb.errors import ReservationError
 from tpunb.protocol import join_address
+from tpunb.protocol.host_calls import DeviceReport, KernelPlan
 
 OWNER_VARIABLE = "TPUNB_OWNER"
 _TPU_PROCESS_PORT = "8471"
 _MEGASCALE_PORT = "8081"
-
-
-@dataclass(frozen=True)
-class KernelPlan:
-    """One host's place in the job. `rank` only seeds JAX: a TPU picks its own process index."""
-
-    rank: int
-    process_count: int
-    coordinator: tuple[str, int]
-    address: str
-    worker_id: int
-    slice_addresses: tuple[str, ...]  # of this host's slice, by worker id
-    slice_index: int
-    slice_count: int
-    local_devices: int
-    devices_per_chip: int
-    hash_seed: int
-    user_env: Mapping[str, str | None] = field(default_factory=dict, repr=False)
-
-    @property
-    def is_ray_driver(self) -> bool:
-        return not self.local_devices
-
-
-@dataclass(frozen=True)
-class DeviceReport:
-    """What JAX says about itself once it has started."""
-
-    process_index: int
-    platform: str
-    device_count: int
-    local_device_ids: list[int]
-    local_coords: list[list[int]]  # empty on CPU
-    jax_version: str
-    sees_launches: bool = False
-    warnings: list[str] = field(default_factory=list)
-    python_version: str = "{}.{}".format(*sys.version_info)
 
 
 def is_emulated(node_env: Mapping[str, str]) -> bool:
@@ -60,7 +22,7 @@ def kernel_environment(plan: KernelPlan, node_env: Mapping[str, str], cpus: int)
     env = {name: value for name, value in node_env.items() if not name.startswith("JPY_")}
     env["PYTHONHASHSEED"] = str(plan.hash_seed)  # or sets iterate in another order on each host
     env["PYTHONUNBUFFERED"] = "1"
-    if plan.is_ray_driver:
+    if plan.is_head_kernel:
         return _overlay(env, plan.user_env)
     env["TPU_WORKER_ID"] = str(plan.worker_id)
     if is_emulated(node_env):

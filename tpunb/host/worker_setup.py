@@ -22,7 +22,7 @@ def set_up() -> None:
     import jax
     import ray
 
-    from tpunb.host.kernel import gloo
+    from tpunb.host.kernel.startup import gloo
 
     gloo.set_up(ray.util.get_node_ip_address())
     initialize = jax.distributed.initialize

@@ -1,13 +1,20 @@
-"""A host's folder for one slice. It outlives each kernel, and goes with the slice."""
+"""A host's folder for one slice. It outlives each kernel, and goes with the slice.
+
+While it holds a snapshot it outlives its actor too, for the next one to take over.
+"""
 
 from __future__ import annotations
 
 import importlib
 import json
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
+
+from tpunb._util.sweeper import KEEP_FILE, OWNER_FILE
 
 _FOLDER_VARIABLE = "TPUNB_HOST_FOLDER"
 
@@ -22,6 +29,27 @@ class Workspace:
         self.packages = self.folder / "packages"  # a numbered folder for each install
         self.activity = self.folder / "activity"  # touched by each Serve request
         self._synced = self.folder / "synced.json"
+
+    @classmethod
+    def claim(cls, owner: str, earlier: str | None = None) -> Workspace:
+        is_kept = earlier and Path(earlier, KEEP_FILE).exists()
+        workspace = cls(
+            Path(earlier if earlier and is_kept else tempfile.mkdtemp("", "tpunb-host-"))
+        )
+        (workspace.folder / OWNER_FILE).write_text(owner)
+        workspace.work.mkdir(exist_ok=True)
+        return workspace
+
+    def keep_snapshot(self) -> None:
+        (self.folder / KEEP_FILE).touch()
+
+    def discard_snapshot(self) -> None:
+        (self.folder / KEEP_FILE).unlink(missing_ok=True)
+        for folder in (self.snapshot_in_memory, self.snapshot_on_disk):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def last_served(self) -> float:
+        return self.activity.stat().st_mtime if self.activity.exists() else 0
 
     @classmethod
     def of_this_kernel(cls) -> Workspace:

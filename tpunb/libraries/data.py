@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from tpunb._util.units import plural
 from tpunb.errors import TpunbError
 from tpunb.host.startup import OWNER_VARIABLE
-from tpunb.units import plural
 
 _KEPT_EPOCHS = 4
 
@@ -54,7 +54,16 @@ class _Feeder:
 
 
 def feed(dataset: Any, name: str = "default", **options: Any) -> None:
-    """Offers a Dataset to `batches` while this driver lives. `options` go to its `iter_batches`."""
+    """In a `%%tpu_driver` cell: offers a Dataset to `batches` while this driver lives.
+
+    Args:
+        dataset: A Ray Dataset whose columns are numbers, or arrays of one shape.
+        name: What `batches` asks for. It replaces a dataset that was fed under that name.
+        **options: For its `iter_batches`, except `batch_size` and `batch_format`.
+
+    Example:
+        feed(ray.data.range(1024), "train", local_shuffle_buffer_size=256)
+    """
     import ray
 
     with contextlib.suppress(ValueError):
@@ -76,7 +85,26 @@ _feeders: dict[str, Any] = {}  # an actor goes when its last handle does
 def batches(
     name: str = "default", *, batch_size: int, sharding: Any = None
 ) -> Iterator[dict[str, Any]]:
-    """One epoch of global arrays, `batch_size` rows each, by default split over every device."""
+    """In a `%%tpu` cell, on every host: reads one epoch of a dataset that `feed` offers.
+
+    Rows that do not fill the last batch are dropped, and a note counts them.
+
+    Args:
+        name: What the dataset was fed as.
+        batch_size: The rows in a batch, on all hosts together.
+        sharding: A `NamedSharding` for the arrays. By default rows are split over every device.
+
+    Yields:
+        Each batch, as a dict of global JAX arrays by column.
+
+    Raises:
+        TpunbError: Nothing is fed as `name`, `batch_size` does not divide over the sharding, or
+            a column holds text or ragged rows.
+
+    Example:
+        for batch in batches("train", batch_size=64):
+            print(batch["id"].sum())
+    """
     import jax
     import numpy as np
     import ray

@@ -6,9 +6,8 @@ import importlib
 from typing import Any
 
 from tpunb.errors import ClusterError, ReservationError
-from tpunb.hardware.inventory import ClusterSlice, find_slices, is_tpunb_holder
+from tpunb.hardware.inventory import ClusterSlice, check_offered, find_slices, supplies_of
 from tpunb.hardware.shapes import Shape
-from tpunb.units import plural
 
 
 def library(name: str) -> Any:
@@ -24,18 +23,19 @@ def library(name: str) -> Any:
 
 def usable_slices(shape: Shape, count: int = 1) -> list[ClusterSlice]:
     """Those that no notebook holds. Ray's libraries would wait for a held one without a word."""
-    from tpunb.driver.ray_state import live_nodes
+    from tpunb.driver.placement.ray_state import live_nodes
 
-    alike = [found for found in find_slices(live_nodes()) if found.shape == shape]
-    usable = [found for found in alike if not any(map(is_tpunb_holder, found.holders))]
-    if len(usable) >= count:
-        return usable
+    slices = find_slices(live_nodes())
     start = f"Start the cell with: %%tpu_driver --shape {shape.topology}:{shape.chip.name}"
     start += f" --slices {count}" * (count > 1)
-    if holders := [holder for found in alike if found not in usable for holder in found.holders]:
+    check_offered(supplies_of(slices), shape, count, start)
+    alike = [found for found in slices if found.shape == shape]
+    usable = [found for found in alike if not any(holder.job_id for holder in found.holders)]
+    if len(usable) < count:
+        holders = [holder for found in alike if found not in usable for holder in found.holders]
         raise ReservationError(
             f"Ray's libraries cannot use a held slice, and the {shape} is held by "
             f"{', '.join(holders)}.",
             f"Give it back with %tpu_release, or have another added. {start}",
         )
-    raise ReservationError(f"The cluster has {plural(len(alike), f'{shape} slice')} up.", start)
+    return usable

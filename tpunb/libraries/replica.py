@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import math
 import os
-import socket
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ray
 from ray import serve
-from ray.exceptions import RayError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from tpunb.driver.reserve import Demand, Reservation, hosts_like
-from tpunb.driver.seats import ACTOR_ENV
-from tpunb.driver.step import find_mismatches
+from tpunb.driver.hosts.pool import Hosts
+from tpunb.driver.lockstep.divergence import find_mismatches
+from tpunb.driver.placement.reservation import Demand, Reservation, hosts_like
+from tpunb.driver.placement.slice_actors import SliceActors
+from tpunb.errors import TpunbError
+from tpunb.hardware.inventory import Holder
 from tpunb.hardware.parsing import parse_shape
-from tpunb.host import chip_files
-from tpunb.host.kernel.ledger import Ledger
-from tpunb.host.startup import KernelPlan, is_emulated, kernel_environment
+from tpunb.protocol.host_calls import BuildModel, CallModel
+from tpunb.protocol.host_events import Event, Text
 
 _STRAGGLER_S = 10  # after the first host has answered
 _WATCH_S = 2
@@ -40,40 +38,18 @@ class Blueprint:
     activity_file: str  # in a folder that goes when the driver's job does
 
 
-class _Host:
-    def free_port(self, address: str) -> int:
-        with socket.create_server((address, 0)) as probe:
-            return int(probe.getsockname()[1])
-
-    def start(self, plan: KernelPlan, build: bytes) -> None:
-        os.environ.update(kernel_environment(plan, os.environ, os.cpu_count() or 1))
-        if not is_emulated(os.environ):
-            chip_files.wait_until_free(chip_files.tpu_device_files())
-        from tpunb.host.kernel import jax_start, launch_hooks
-
-        self._index, self._ledger = jax_start.start_jax(plan).process_index, Ledger()
-        launch_hooks.install(self._ledger.record)
-        self._model = ray.cloudpickle.loads(build)()  # only now may it use JAX
-
-    def answer(self, body: Any) -> tuple[int, bool, str, Any]:
-        try:
-            ok, text = True, json.dumps(self._model(body), default=lambda array: array.tolist())
-        except Exception as error:
-            ok, text = False, f"{type(error).__name__}: {error}"
-        return self._index, ok, text, self._ledger.summary()
-
-
 class SliceReplica:
     async def __init__(self, blueprint: Blueprint) -> None:  # type: ignore[misc]
-        self._blueprint, self._shape = blueprint, parse_shape(blueprint.shape)
-        self._turn, self._hosts = asyncio.Lock(), list[Any]()
-        holder = f"{blueprint.owner} (Serve app {blueprint.app})"
-        self._reservation = Reservation(Demand(self._shape, 1, f"serve-{os.getpid()}", holder))
+        self._blueprint, self._turn = blueprint, asyncio.Lock()
+        holder = Holder.of_job(
+            f"serve-{os.getpid()}", blueprint.owner, f"Serve app {blueprint.app}"
+        )
+        self._reservation = Reservation(Demand(parse_shape(blueprint.shape), 1, holder))
         self._reservation.wait_s = 30
-        self._is_lost = False
+        self._hosts = Hosts(SliceActors(self._reservation), _pass_output_on)
+        self._has_model = False
         self._watching = asyncio.create_task(self._end_with_the_driver())
-        await self._reservation.acquire(lambda *_: None)
-        await self._start_hosts()
+        await self._build_model()
         self._keeping = asyncio.create_task(self._keep_a_slice())
 
     async def __call__(self, request: Request) -> Response:
@@ -88,72 +64,37 @@ class SliceReplica:
 
     async def _answer(self, body: Any) -> Response:
         async with self._turn:
-            if self._is_lost or not (self._hosts or await self._reservation.is_intact()):
-                return JSONResponse({"error": "The slice was lost, and another is awaited."}, 503)
-            if not self._hosts:
-                await self._start_hosts()
-            calls = [asyncio.ensure_future(host.answer.remote(body)) for host in self._hosts]
+            if not self._has_model:
+                if not await self._reservation.is_intact():
+                    return JSONResponse(
+                        {"error": "The slice was lost, and another is awaited."}, 503
+                    )
+                await self._build_model()
+            calls = [host.link.ask(CallModel(body)) for host in self._hosts.by_index]
             started = time.monotonic()
             await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
-            done, stuck = await asyncio.wait(
-                calls, timeout=_STRAGGLER_S + time.monotonic() - started
-            )
-            answers = sorted(call.result() for call in done if not call.exception())
-            errors = [text for _, ok, text, _ in answers if not ok]
+            await asyncio.wait(calls, timeout=_STRAGGLER_S + time.monotonic() - started)
+            answers = [call.result() for call in calls if not (call.cancel() or call.exception())]
+            errors = [answer.text for answer in answers if answer.is_error]
             whole = len(answers) == len(calls)
-            if whole and not find_mismatches([a[3] for a in answers], range(len(calls))):
+            if whole and not find_mismatches([a.ledger for a in answers], range(len(calls))):
                 if errors:
                     return JSONResponse({"error": errors[0]}, 400)
-                return Response(answers[0][2], media_type="application/json")
-            for call in stuck:
-                call.cancel()
-            self._dismiss()
+                return Response(answers[0].text, media_type="application/json")
+            self._has_model = False
             said = "The hosts parted ways on this request, so the model starts afresh for the next."
             return JSONResponse({"error": " ".join([said, *errors[:1]])}, 500)
 
-    async def _start_hosts(self) -> None:
-        reservation = self._reservation
-        [taken] = reservation.slices
-        addresses = tuple(node.address for node in taken.nodes)
-        self._hosts = [
-            ray.remote(_Host)
-            .options(
-                num_cpus=0,
-                resources={"TPU": node.tpus},
-                runtime_env={"env_vars": {**ACTOR_ENV, "PYTHONHASHSEED": "1"}},
-                scheduling_strategy=PlacementGroupSchedulingStrategy(reservation.hosts_group, n),
-            )
-            .remote()
-            for n, node in enumerate(taken.nodes)
-        ]
+    async def _build_model(self) -> None:
+        await self._hosts.stop()
+        await self._hosts.actors.fill(_ignore_stage)
+        await self._hosts.start(lambda _: {}, _ignore_stage)
+        building = [h.link.ask(BuildModel(self._blueprint.build)) for h in self._hosts.by_index]
         try:
-            port = await self._hosts[0].free_port.remote(addresses[0])
-            devices = self._shape.chip.devices
-            plans = [
-                KernelPlan(
-                    n,
-                    len(addresses),
-                    (addresses[0], port),
-                    address,
-                    n,
-                    addresses,
-                    0,
-                    1,
-                    taken.chips_per_host * devices,
-                    devices,
-                    1,
-                )
-                for n, address in enumerate(addresses)
-            ]
-            await asyncio.gather(
-                *(
-                    host.start.remote(plan, self._blueprint.build)
-                    for host, plan in zip(self._hosts, plans, strict=True)
-                )
-            )
-        except RayError:
-            self._dismiss()
-            raise
+            await asyncio.gather(*building)
+        except TpunbError as error:
+            raise TpunbError("The model could not be made.", str(error)) from None
+        self._has_model = True
 
     async def _keep_a_slice(self) -> None:
         """After a preemption its demand brings a slice back, whether or not requests come."""
@@ -164,22 +105,24 @@ class SliceReplica:
             reservation.awaited = hosts_like(held)
             while await reservation.is_intact():
                 await asyncio.sleep(_WATCH_S)
-            self._is_lost = True
-            self._dismiss()
-            reservation.release()
-            await reservation.acquire(lambda *_: None, again=True)
-            self._is_lost = False
-
-    def _dismiss(self) -> None:
-        while self._hosts:
-            ray.kill(self._hosts.pop())
+            self._has_model = False
+            self._hosts.actors.release()
+            await reservation.acquire(_ignore_stage, again=True)
 
     def __del__(self) -> None:
-        self._dismiss()
-        self._reservation.release()
+        self._hosts.actors.release()
 
     async def _end_with_the_driver(self) -> None:
         """Serve's apps outlive the job that made them, and this one holds chips."""
         while Path(self._blueprint.activity_file).parent.exists():
             await asyncio.sleep(1)
         await asyncio.to_thread(serve.delete, self._blueprint.app, _blocking=False)
+
+
+def _ignore_stage(name: str, detail: str) -> None:
+    pass
+
+
+def _pass_output_on(host: int, event: Event) -> None:
+    if isinstance(event, Text):
+        getattr(sys, event.stream).write(event.text)

@@ -6,7 +6,7 @@ import functools
 import os
 from typing import Any
 
-from tpunb.fallback import or_warn
+from tpunb._util.fallback import or_warn
 from tpunb.hardware.parsing import parse_shape
 from tpunb.host.startup import OWNER_VARIABLE
 from tpunb.host.workspace import Workspace
@@ -15,10 +15,31 @@ from tpunb.protocol import wire
 
 
 def deploy(model: Any, shape: str, *arguments: Any, name: str = "model", port: int = 8000) -> None:
-    """Each host makes `model(*arguments)`, and calls it with each request's JSON, at `/name`.
+    """In a `%%tpu_driver` cell: serves a model that is sharded over a whole slice, at `/name`.
 
-    What it returns must be the same on every host, and become JSON. If Serve runs already, it
-    keeps its port.
+    Every host makes `model(*arguments)`, and calls it with each request's JSON. What host 0 returns
+    is the answer, as JSON. The endpoint has no authentication, and ends with the driver.
+
+    Args:
+        model: A class, or a function that returns something to call.
+        shape: The slice to take, like `4x4 v6e`.
+        *arguments: For `model`.
+        name: The Serve app and its route. It replaces an app of that name.
+        port: Serve's port on the head. If Serve runs already, it keeps its port.
+
+    Raises:
+        ReservationError: The cluster has no such slice, or all are held.
+        ClusterError: Ray Serve cannot be imported on the cluster.
+
+    Example:
+        class Scale:
+            def __init__(self, factor):
+                self.factor = factor
+
+            def __call__(self, body):
+                return body["x"] * self.factor
+
+        deploy(Scale, "4x4 v6e", 2, name="scale")
     """
     import ray
 
@@ -57,7 +78,14 @@ def deploy(model: Any, shape: str, *arguments: Any, name: str = "model", port: i
 
 
 def delete(name: str = "model") -> None:
-    """Ends the endpoint, and frees its slice."""
+    """In a `%%tpu_driver` cell: ends an endpoint, if there is one, and frees its slice.
+
+    Args:
+        name: The name that `deploy` was given.
+
+    Example:
+        delete("scale")
+    """
     serve = library("serve")
     if name in serve.status().applications:
         serve.delete(name)

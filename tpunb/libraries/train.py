@@ -9,7 +9,24 @@ from tpunb.libraries.needs import library, usable_slices
 
 
 def scaling_config(shape: str, slices: int = 1) -> Any:
-    """A ScalingConfig for JaxTrainer, with one worker on each host."""
+    """In a `%%tpu_driver` cell: sizes a `JaxTrainer` by shape.
+
+    Args:
+        shape: The slice to train on, like `4x4 v6e`.
+        slices: How many of them.
+
+    Returns:
+        A Ray Train `ScalingConfig`, with one worker on each host.
+
+    Raises:
+        ReservationError: The cluster has too few such slices that nobody holds.
+        ClusterError: Ray Train cannot be imported on the cluster.
+
+    Example:
+        from ray.train.v2.jax import JaxTrainer
+
+        JaxTrainer(train_loop, scaling_config=scaling_config("4x4 v6e")).fit()
+    """
     wanted = parse_shape(str(shape))
     first = usable_slices(wanted, slices)[0]
     return library("train").ScalingConfig(
@@ -22,7 +39,24 @@ def scaling_config(shape: str, slices: int = 1) -> Any:
 
 
 def tune_config(shape: str, **options: Any) -> Any:
-    """A TuneConfig that runs as many trials at once as there are slices, since each takes one."""
+    """In a `%%tpu_driver` cell: sizes a Tune search whose trials take a slice each.
+
+    Args:
+        shape: The slice that a trial trains on, like `4x4 v6e`.
+        **options: For `TuneConfig`. A `max_concurrent_trials` can only lower the limit.
+
+    Returns:
+        A `TuneConfig` that runs as many trials at once as there are such slices that nobody holds.
+
+    Raises:
+        ReservationError: The cluster has no such slice, or all are held.
+        ClusterError: Ray Tune cannot be imported on the cluster.
+
+    Example:
+        from ray import tune
+
+        tune.Tuner(trial, tune_config=tune_config("4x4 v6e", num_samples=8)).fit()
+    """
     slices = len(usable_slices(parse_shape(str(shape))))
     most = min(slices, options.pop("max_concurrent_trials", None) or slices)
     return library("tune").TuneConfig(max_concurrent_trials=most, **options)

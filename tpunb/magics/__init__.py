@@ -9,14 +9,14 @@ if TYPE_CHECKING:
 
 
 def register(shell: InteractiveShell) -> None:
-    from tpunb.magics.analysis import AnalysisMagics
-    from tpunb.magics.assistance import Assistance
-    from tpunb.magics.cells import CellMagics
-    from tpunb.magics.clusters import ClusterMagics
-    from tpunb.magics.driver import DriverMagics
-    from tpunb.magics.routing import RoutingMagics
-    from tpunb.magics.slices import SliceMagics
-    from tpunb.magics.transfers import TransferMagics
+    from tpunb.magics.commands.analysis import AnalysisMagics
+    from tpunb.magics.commands.cells import CellMagics
+    from tpunb.magics.commands.clusters import ClusterMagics
+    from tpunb.magics.commands.head_kernel import DriverMagics
+    from tpunb.magics.commands.routing import RoutingMagics
+    from tpunb.magics.commands.slices import SliceMagics
+    from tpunb.magics.commands.transfers import TransferMagics
+    from tpunb.magics.completion import Assistance
 
     if "RoutingMagics" in shell.magics_manager.registry:  # %reload_ext would hook in twice
         return

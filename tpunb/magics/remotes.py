@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from tpunb.client.current import current_remote
+from tpunb.client.notebook.current import current_remote
 
 if TYPE_CHECKING:
     from tpunb.client.remote import Remote
@@ -21,7 +21,7 @@ def remote_for(shell: InteractiveShell, driver: bool = False) -> Remote:
 
 def join(shell: InteractiveShell, remote: Remote) -> Remote:
     if remote not in _joined:
-        from tpunb.magics.comm_bridge import CommBridge
+        from tpunb.magics.display.comm_bridge import CommBridge
 
         _joined.add(remote)
         remote.side.namespace = shell.user_ns

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TextIO
 
-from tpunb.hostsets import name_hosts
+from tpunb._util.hostsets import name_hosts
 from tpunb.profile import traces
 
 _PARTS = {

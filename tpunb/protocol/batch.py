@@ -23,10 +23,13 @@ class Step(Message):
 class Plan(Message):
     shape: str
     slices: int
-    holder: str
+    job_id: str
+    owner: str
+    name: str
     reserve: Reserve
     retries: int
     steps: list[Step]
+    import_roots: tuple[str, ...] = ()  # of the folders that a notebook syncs
     notebook: tuple[str, str] | None = None  # its name, and its text without outputs
 
 

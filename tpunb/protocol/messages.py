@@ -6,13 +6,24 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
+from tpunb._util.hostsets import host_ranges, parse_hosts
 from tpunb.errors import TpunbError
-from tpunb.hostsets import host_ranges, parse_hosts
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Bounds = tuple[tuple[int, int], ...]
 Stream = Literal["stdout", "stderr"]
-State = Literal["reserving", "ready", "running", "restarting", "host lost", "out of step"]
+State = Literal[
+    "reserving",
+    "ready",
+    "running",
+    "restarting",
+    "host lost",
+    "halted",
+    "out of step",
+    "unresponsive",
+    "stuck",
+]
+REFUSING_STATES = ("reserving", "host lost", "halted", "out of step", "unresponsive", "stuck")
 
 _MOST_HOSTS = 1 << 16
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import hashlib
 import importlib
@@ -12,7 +13,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tpunb.fallback import or_warn
+from tpunb._util.fallback import or_warn
 from tpunb.protocol import functions
 
 _SHARED_ID = "tpunb-"
@@ -28,43 +29,38 @@ class Side:
     brought: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
-def dumps(
-    value: Any,
-    side: Side,
-    same_python: bool,
-    outside: Callable[[Any], Any],
-    used: set[str],
-    new_class_ids: Iterator[str],
-) -> bytes:
-    """`outside` gives a reference for an array. `used` gains the globals that functions read."""
-    cloudpickle = importlib.import_module(f"{side.cloudpickle}.cloudpickle")
+# Given an item, and a function that reduces it as cloudpickle would.
+Reducer = Callable[[Any, Callable[[], Any]], Any]
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[name-defined]
+
+def dumps(value: Any, side: Side, outside: Callable[[Any], Any], reduce: Reducer) -> bytes:
+    """`outside` gives a reference for what stays out of the pickle, or None."""
+
+    class Pickler(_cloudpickle_of(side).Pickler):  # type: ignore[misc]
         def persistent_id(self, item: Any) -> Any:
             return "namespace" if item is side.namespace else outside(item)
 
         def reducer_override(self, item: Any) -> Any:
+            return reduce(item, lambda: self._reduce_as_usual(item))
+
+        def _reduce_as_usual(self, item: Any) -> Any:
             if isinstance(item, types.FunctionType) and item.__globals__ is side.namespace:
-                used.update(functions.global_names(item.__code__))
                 return functions.reduce_function(item)
             if isinstance(item, io.IOBase) and not isinstance(item, io.StringIO | io.BytesIO):
-                raise TypeError("it holds an open file")
-            if not same_python and isinstance(item, types.CodeType):
-                return functions.reduce_code_to_source(item)
-            if not same_python and isinstance(item, type) and _is_own_dataclass(item):
-                return _reduce_dataclass(item)
-            reduced = functions.reduce_custom_vjp(item) or super().reducer_override(item)
-            if isinstance(item, type) and reduced is not NotImplemented:
-                return _with_shared_id(item, reduced, cloudpickle, new_class_ids)
-            return reduced
+                raise TypeError("it holds an open file")  # cloudpickle would quietly copy its text
+            if isinstance(item, BaseException) and _has_own_arguments(type(item)):
+                return copyreg.__newobj__, (type(item), *item.args), vars(item)  # type: ignore[attr-defined]
+            return functions.reduce_custom_vjp(item) or super().reducer_override(item)
 
     file = io.BytesIO()
     Pickler(file, protocol=5).dump(value)
     return file.getvalue()
 
 
-def loads(data: bytes, side: Side, inside: Callable[[Any], Any]) -> Any:
-    class Unpickler(pickle.Unpickler):
+def loads(
+    data: bytes, side: Side, inside: Callable[[Any], Any], base: Any = pickle.Unpickler
+) -> Any:
+    class Unpickler(base):
         def persistent_load(self, reference: Any) -> Any:
             return side.namespace if reference == "namespace" else inside(reference)
 
@@ -74,6 +70,34 @@ def loads(data: bytes, side: Side, inside: Callable[[Any], Any]) -> Any:
             return super().find_class(module, name)
 
     return Unpickler(io.BytesIO(data)).load()
+
+
+def for_transfer(side: Side, same_python: bool, used: set[str], ids: Iterator[str]) -> Reducer:
+    """`used` gains the globals that functions read."""
+
+    def reduce(item: Any, as_usual: Callable[[], Any]) -> Any:
+        if isinstance(item, types.FunctionType) and item.__globals__ is side.namespace:
+            used.update(functions.global_names(item.__code__))
+        if not same_python and isinstance(item, types.CodeType):
+            return functions.reduce_code_to_source(item)
+        if not same_python and isinstance(item, type) and _is_own_dataclass(item):
+            return _reduce_dataclass(item)
+        reduced = as_usual()
+        if isinstance(item, type) and reduced is not NotImplemented:
+            return _with_shared_id(item, reduced, _cloudpickle_of(side), ids)
+        return reduced
+
+    return reduce
+
+
+def _cloudpickle_of(side: Side) -> Any:
+    return importlib.import_module(f"{side.cloudpickle}.cloudpickle")
+
+
+def _has_own_arguments(cls: Any) -> bool:
+    """pickle would call such an exception's class with its message, whatever that takes."""
+    is_written = isinstance(cls.__init__, types.FunctionType)
+    return is_written and cls.__reduce__ is BaseException.__reduce__
 
 
 def class_ids(transfer: str) -> Iterator[str]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import textwrap
 
-from tpunb.hostsets import group_hosts, name_hosts
+from tpunb._util.hostsets import group_hosts, name_hosts
+from tpunb._util.units import plural
 from tpunb.protocol.messages import Raised, Restored
-from tpunb.units import plural
 
 _MOST_MESSAGE_LINES = 25
 _LONGEST_LINE = 1000

@@ -94,9 +94,10 @@ class _Packer:
         self._side, self._same_python, self._for_notebook = side, same_python, for_notebook
         self._jax: Any = sys.modules.get("jax")
         self._seen: dict[int, tuple[Any, Any]] = {}
-        self._class_ids = objects.class_ids(transfer)
         self.arrays: list[Any] = []
         self.used: set[str] = set()
+        ids = objects.class_ids(transfer)
+        self._reduce = objects.for_transfer(side, same_python, self.used, ids)
 
     def dump_whole(self, value: Any) -> bytes:
         try:
@@ -150,9 +151,7 @@ class _Packer:
         return value if type(value) in plain else self._extend(value)
 
     def _pickled(self, value: Any) -> msgpack.ExtType:
-        data = objects.dumps(
-            value, self._side, self._same_python, self._array_reference, self.used, self._class_ids
-        )
+        data = objects.dumps(value, self._side, self._array_reference, self._reduce)
         return msgpack.ExtType(_PICKLE, data)
 
     def _array_reference(self, value: Any) -> tuple[int, str] | None:

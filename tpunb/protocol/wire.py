@@ -22,6 +22,7 @@ DRIVER_PORTS = range(8700, 8764)
 CONTROL = "control"  # cells, Stop and events
 BULK = "bulk"  # values and files, so that Stop never queues behind them
 UPLOAD, DOWNLOAD = "upload", "download"  # their bytes, as plain HTTP bodies
+LOGS = "logs"  # as plain text
 TRANSFER_FAILED = 422  # with a Failure as the body
 MAX_CODE_BYTES = 1 << 20
 MAX_REQUEST_BYTES = {CONTROL: 2 * MAX_CODE_BYTES, BULK: 32 << 20}
@@ -35,6 +36,10 @@ M = TypeVar("M", bound=Message)
 
 def channel_path(job_id: str, channel: str) -> str:
     return f"/slices/{job_id}/{channel}"
+
+
+def headers(secret: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {secret}", VERSION_HEADER: str(VERSION)}
 
 
 def hash_secret(secret: str) -> str:

@@ -11,9 +11,9 @@ from jupyter_server.base.handlers import APIHandler
 from jupyter_server.utils import url_path_join
 from tornado import web
 
+from tpunb.client.notebook.tutorials import offer_tutorials
 from tpunb.errors import TpunbError
 from tpunb.server.watcher import Watcher, in_thread
-from tpunb.tutorials import offer_tutorials
 from tpunb.widgets import assets
 from tpunb.widgets.picker_data import catalog_data
 

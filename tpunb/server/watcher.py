@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from tpunb import settings
-from tpunb.client import registry
 from tpunb.client.cluster import Cluster
-from tpunb.client.registry import SliceRecord
 from tpunb.client.remote import Remote
+from tpunb.client.reserving import registry
+from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
 from tpunb.errors import TpunbError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from tpunb.client import notebook
+from tpunb.client.notebook import choices
 from tpunb.client.slice import Slice
 from tpunb.client.stages import StageLog
 from tpunb.errors import TpunbError
@@ -41,7 +41,7 @@ class SliceCard(LiveWidget):
         self.change(working=action, error=None, outcome=None)
         try:
             if action == "release":
-                notebook.release_slice(self._held)
+                choices.release_slice(self._held)
             else:
                 log = StageLog(lambda stages: self.change(stages=stages_data(stages)))
                 self.change(outcome=describe_restored(self._held.restart(on_stage=log)))

@@ -6,9 +6,9 @@ import dataclasses
 from typing import Any
 
 from tpunb import settings
-from tpunb.client import notebook
-from tpunb.client.current import in_use
-from tpunb.client.targets import known_targets
+from tpunb.client.notebook import choices
+from tpunb.client.notebook.current import in_use
+from tpunb.client.notebook.targets import known_targets
 from tpunb.errors import TpunbError
 from tpunb.widgets import assets
 from tpunb.widgets.live import LiveWidget
@@ -33,7 +33,7 @@ class Connector(LiveWidget):
         settled = {name: self.data[name] for name in ("targets", "problem", "context", "contexts")}
         self.data = {**settled, "working": details["target"]}
         try:
-            outcome = notebook.switch_cluster(details["target"])
+            outcome = choices.switch_cluster(details["target"])
             self.data = {**settled, "current": _current(), "outcome": outcome}
         except TpunbError as error:
             self.data = {**settled, "error": str(error)}
@@ -43,7 +43,7 @@ def _listing(context: str | None) -> dict[str, Any]:
     targets, problem = known_targets(context)
     contexts = []
     if settings.kubeconfig():
-        from tpunb.clusters.kuberay.login import context_names
+        from tpunb.clusters.kuberay.access.login import context_names
 
         contexts = context_names()
     rows = [dataclasses.asdict(target) for target in targets]

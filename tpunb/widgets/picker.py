@@ -7,7 +7,7 @@ from typing import Any
 
 import traitlets
 
-from tpunb.client import notebook
+from tpunb.client.notebook import choices
 from tpunb.client.stages import StageLog, TimedStage
 from tpunb.errors import TpunbError
 from tpunb.fit import result
@@ -24,12 +24,12 @@ class Picker(SliceCard):
     catalog = traitlets.Dict().tag(sync=True)
 
     def __init__(self, slices: int, options: dict[str, Any], typed_options: str) -> None:
-        self._cluster, self._options = notebook.cluster_in_use(), options
+        self._cluster, self._options = choices.cluster_in_use(), options
         self._cancelled, self._reserving = threading.Event(), threading.Lock()
         self._ticks = 0
         data = {"cluster": cluster_data(self._cluster), "slices": slices, "options": typed_options}
         super().__init__(
-            notebook.held_slice(), data={**data, "fit": _verdicts()}, catalog=catalog_data()
+            choices.held_slice(), data={**data, "fit": _verdicts()}, catalog=catalog_data()
         )
         self.text = "The slice picker needs a running notebook. Or type: %tpu_slice 4x4 v6e"
 
@@ -63,13 +63,13 @@ class Picker(SliceCard):
         self._cancelled.clear()
         self.change(working="reserve", stages=[], error=None, outcome=None, card=None)
         try:
-            if (now := notebook.cluster_in_use().name) != self._cluster.name:
+            if (now := choices.cluster_in_use().name) != self._cluster.name:
                 raise TpunbError(
                     f"This picker shows {self._cluster.name}, but the notebook now uses {now}.",
                     "Run %tpu_slice again.",
                 )
             on_stage = StageLog(on_change)
-            self._held = notebook.reserve(shape, slices=slices, on_stage=on_stage, **self._options)
+            self._held = choices.reserve(shape, slices=slices, on_stage=on_stage, **self._options)
             self.change(card=card_data(self._held))
         except TpunbError as error:
             self.change(error=f"{type(error).__name__}: {error}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tpunb.client.cluster import Cluster
-from tpunb.client.options import MAX_SLICES
+from tpunb.client.reserving.options import MAX_SLICES
 from tpunb.errors import TpunbError
 from tpunb.hardware.chips import CHIPS
 from tpunb.hardware.layout import HOST_BLOCKS

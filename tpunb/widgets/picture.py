@@ -8,9 +8,9 @@ import time
 
 import numpy as np
 
+from tpunb._util.units import format_bytes
 from tpunb.client.metrics import HOST_COLOURS, MOST_LINES, MetricsHistory, spread
 from tpunb.protocol.metrics import HBM_TOTAL, METRICS, Metric
-from tpunb.units import format_bytes
 
 _WIDTH, _LEFT, _RIGHT = 720, 70, 710
 _PANEL, _PLOT = 104, 72  # heights

@@ -5,7 +5,7 @@ import sys
 if "tpunb.host.kernel" in " ".join(sys.orig_argv):
     import jax
 
-    from tpunb.host.kernel import jax_start
+    from tpunb.host.kernel.startup import jax_start
 
     initialize = jax.distributed.initialize
 

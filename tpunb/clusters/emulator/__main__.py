@@ -10,9 +10,9 @@ import traceback
 def main() -> None:
     import socket
 
+    from tpunb._util.sweeper import Sweeper
     from tpunb.clusters.emulator.record import EmulatorRecord
     from tpunb.errors import TpunbError
-    from tpunb.sweeper import Sweeper
 
     record = EmulatorRecord.model_validate_json(sys.argv[1])
     listener = socket.socket(fileno=os.dup(0))

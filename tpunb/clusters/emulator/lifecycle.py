@@ -13,11 +13,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tpunb._util.memory import available_bytes
+from tpunb._util.sweeper import new_mark, sweep
 from tpunb.clusters.emulator import memory
 from tpunb.clusters.emulator.record import EmulatorRecord, emulator_file, read_record
 from tpunb.hardware.shapes import Shape
-from tpunb.memory import available_bytes
-from tpunb.sweeper import new_mark, sweep
 
 # As on a real cluster, hosts do not see the notebook's variables unless --env forwards them.
 _INHERITED = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX")

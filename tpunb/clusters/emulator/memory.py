@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from tpunb._util.units import format_bytes, plural
 from tpunb.errors import ReservationError
 from tpunb.hardware.shapes import Shape, shapes_of
-from tpunb.units import format_bytes, plural
 
 # docs/performance.md has the measured use; these leave a little room for the user's arrays.
 HEAD_BYTES = 1100 << 20

@@ -16,8 +16,8 @@ from unittest import mock
 
 from ray.cluster_utils import Cluster
 
+from tpunb._util.fallback import or_warn
 from tpunb.errors import ClusterError
-from tpunb.fallback import or_warn
 from tpunb.hardware.inventory import WORKER_ID_LABEL
 from tpunb.hardware.shapes import Shape
 

@@ -8,9 +8,9 @@ import time
 
 import psutil
 
+from tpunb._util.sweeper import find_marked
+from tpunb._util.units import format_duration
 from tpunb.errors import ClusterError
-from tpunb.sweeper import find_marked
-from tpunb.units import format_duration
 
 STALLED_S = 120.0
 _LOOK_S = 5

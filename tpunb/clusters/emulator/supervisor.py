@@ -12,6 +12,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from tpunb._util.memory import available_bytes
 from tpunb.clusters.emulator import memory
 from tpunb.clusters.emulator.nodes import Nodes
 from tpunb.clusters.emulator.record import EmulatorRecord
@@ -21,7 +22,6 @@ from tpunb.errors import ClusterError, TpunbError
 from tpunb.hardware.inventory import find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
-from tpunb.memory import available_bytes
 
 LINGER_S = 60
 _TICK_S = 2

@@ -7,6 +7,7 @@ import json
 import socket
 from collections.abc import Iterator
 
+from tpunb._util.memory import available_bytes
 from tpunb.clusters.emulator import lifecycle, memory
 from tpunb.clusters.emulator.progress import StartProgress
 from tpunb.clusters.emulator.record import EmulatorRecord, emulator_file, read_record
@@ -15,7 +16,6 @@ from tpunb.clusters.target import Growth, OnStage, Target
 from tpunb.errors import ClusterError, error_named
 from tpunb.hardware.chips import CHIPS
 from tpunb.hardware.shapes import Shape, shapes_of
-from tpunb.memory import available_bytes
 from tpunb.protocol.versions import NEWEST_RAY
 
 _TICK_S = 0.25

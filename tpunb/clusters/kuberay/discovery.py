@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tpunb.clusters.kuberay.kube_api import RAYCLUSTERS, Forbidden, KubeApi
-from tpunb.clusters.kuberay.login import Login
+from tpunb.clusters.kuberay.access.kube_api import RAYCLUSTERS, Forbidden, KubeApi
+from tpunb.clusters.kuberay.access.login import Login
 from tpunb.clusters.kuberay.raycluster import slices_by_shape, state_of, tpu_groups
 from tpunb.clusters.kuberay.target import target_name
 

@@ -10,20 +10,27 @@ import time
 from collections.abc import Iterator
 
 from tpunb import settings
-from tpunb.clusters.kuberay import dashboard, raycluster, scale_plan
-from tpunb.clusters.kuberay.kube_api import RAYCLUSTERS, Forbidden, KubeApi, NotFound
-from tpunb.clusters.kuberay.login import Login
-from tpunb.clusters.kuberay.raycluster import Group, Object, slices_by_shape, tpu_groups
-from tpunb.clusters.kuberay.scaling import Scaler
-from tpunb.clusters.kuberay.tunnel import Tunnel
+from tpunb.clusters.kuberay import raycluster
+from tpunb.clusters.kuberay.access import dashboard
+from tpunb.clusters.kuberay.access.kube_api import RAYCLUSTERS, Forbidden, KubeApi, NotFound
+from tpunb.clusters.kuberay.access.login import Login
+from tpunb.clusters.kuberay.access.tunnel import Tunnel
+from tpunb.clusters.kuberay.raycluster import Group, Object, tpu_groups
+from tpunb.clusters.kuberay.scaling import plan
+from tpunb.clusters.kuberay.scaling.scaler import Scaler
 from tpunb.clusters.ray_api import RayApi
 from tpunb.clusters.target import Growth, OnStage, Target
-from tpunb.errors import ClusterError, ReservationError
-from tpunb.hardware.inventory import GROUP_LABEL, POD_TYPE_LABEL, TOPOLOGY_LABEL
+from tpunb.errors import ClusterError
+from tpunb.hardware.inventory import (
+    GROUP_LABEL,
+    POD_TYPE_LABEL,
+    TOPOLOGY_LABEL,
+    Supply,
+    check_offered,
+)
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import join_address
 from tpunb.protocol.messages import AwaitedHosts
-from tpunb.units import plural
 
 _FRESH_S = 10
 
@@ -94,8 +101,15 @@ class KubeRayTarget(Target):
     @contextlib.contextmanager
     def provide(self, job_id: str, shape: Shape, count: int, on_stage: OnStage) -> Iterator[RayApi]:
         on_stage("Checking the worker groups", "")
-        if sum(group.most for group in self._groups_of(shape, afresh=True)) < count:
-            raise self._not_offered(shape, count)
+        groups = tpu_groups(self.read())
+        check_offered(
+            [Supply(g.shape, g.chips_per_host, g.most) for g in groups if not g.fault],
+            shape,
+            count,
+            *(f"The group {g.name} cannot work: {g.fault}." for g in groups if g.fault),
+            f"Add the groups from: tpunb manifest {shape.topology}:{shape.chip.name}"
+            + f" --max-slices {count}" * (count > 1),
+        )
         while leaving := self._scaler.leaving(shape):
             on_stage("Waiting for old hosts to go", f"{', '.join(leaving)} is being deleted")
             time.sleep(1)
@@ -127,7 +141,7 @@ class KubeRayTarget(Target):
         cluster = self.read()
         if fault := raycluster.operator_fault(cluster, []):
             return fault
-        added = scale_plan.added_slices(cluster, self._groups_of(shape))
+        added = plan.added_slices(cluster, self._groups_of(shape))
         if cluster["spec"].get("enableInTreeAutoscaling") or not any(added.values()):
             return None
         return (
@@ -204,18 +218,6 @@ class KubeRayTarget(Target):
 
     def _groups_of(self, shape: Shape, afresh: bool = False) -> list[Group]:
         return [g for g in tpu_groups(self.read(afresh)) if g.shape == shape and not g.fault]
-
-    def _not_offered(self, shape: Shape, count: int) -> ReservationError:
-        groups = tpu_groups(self.read(afresh=False))
-        most = slices_by_shape(groups, lambda group: group.most)
-        offers = [f"{offered} (up to {plural(n, 'slice')})" for offered, n in most.items()]
-        return ReservationError(
-            f"No worker group of {self.cluster_name} can give {plural(count, f'{shape} slice')}.",
-            *(f"The group {g.name} cannot work: {g.fault}." for g in groups if g.fault),
-            f"It has: {', '.join(offers)}." if offers else "",
-            f"Add the groups from: tpunb manifest {shape.topology}:{shape.chip.name}"
-            + f" --max-slices {count}" * (count > 1),
-        )
 
     def _missing(self) -> NotFound:
         names = []

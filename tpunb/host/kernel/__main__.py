@@ -11,26 +11,28 @@ import sys
 
 from tornado.ioloop import IOLoop
 
-from tpunb import fallback
+from tpunb._util import fallback
+from tpunb._util.hostsets import host_ranges
 from tpunb.errors import ReservationError
-from tpunb.host.kernel import progress, startup_settings
 from tpunb.host.kernel.app import create_app
-from tpunb.host.kernel.files import Files
-from tpunb.host.kernel.guard import Guard
-from tpunb.host.kernel.interrupts import Interrupts
-from tpunb.host.kernel.introspection import Introspection
-from tpunb.host.kernel.launch_reports import report_launches
-from tpunb.host.kernel.ledger import Ledger
-from tpunb.host.kernel.outbox import Outbox
-from tpunb.host.kernel.parcels import Parcels
-from tpunb.host.kernel.reloading import Reloader
+from tpunb.host.kernel.diagnostics.introspection import Introspection
+from tpunb.host.kernel.lockstep.guard import Guard
+from tpunb.host.kernel.lockstep.interrupts import Interrupts
+from tpunb.host.kernel.lockstep.launch_reports import report_launches
+from tpunb.host.kernel.lockstep.ledger import Ledger
+from tpunb.host.kernel.output import progress_bars
+from tpunb.host.kernel.output.outbox import Outbox
+from tpunb.host.kernel.reload.reloader import Reloader
 from tpunb.host.kernel.services import Services
 from tpunb.host.kernel.shell import HostShell
-from tpunb.host.kernel.side import SideChannel
-from tpunb.host.kernel.variables import Variables
-from tpunb.host.startup import DeviceReport, KernelPlan
+from tpunb.host.kernel.side_thread import SideThread
+from tpunb.host.kernel.startup import settings
+from tpunb.host.kernel.transfer.files import Files
+from tpunb.host.kernel.transfer.streams import Streams
+from tpunb.host.kernel.transfer.variables import Variables
 from tpunb.host.workspace import Workspace
-from tpunb.hostsets import host_ranges
+from tpunb.protocol.host_calls import DeviceReport, KernelPlan
+from tpunb.protocol.host_events import Note
 
 
 def main(folder: str, events_fd: int, side_fd: int) -> None:
@@ -46,15 +48,15 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
     sys.modules["debugpy"] = None  # type: ignore[assignment]  # slow to load, and out of reach
     interrupts = Interrupts()
     outbox = Outbox(events_fd, interrupts)
-    side = SideChannel(side_fd)
+    side = SideThread(side_fd)
     app = create_app(folder, outbox, interrupts)
     del sys.modules["debugpy"]
-    progress.capture_tqdm(outbox)
+    progress_bars.capture_tqdm(outbox)
 
-    call_id, _, (settings,) = side.receive()
-    plan, kernel, shell = KernelPlan(**settings), app.kernel, app.kernel.shell
+    call_id, start = next(side.calls)
+    plan, kernel, shell = start.plan, app.kernel, app.kernel.shell
     workspace, ledger = Workspace.of_this_kernel(), Ledger()
-    guard, parcels = Guard(ledger, interrupts), Parcels(plan.address)
+    guard, streams = Guard(ledger, interrupts), Streams(plan.address)
     services, reloader = Services(kernel, guard), Reloader(shell.user_ns, workspace.work)
     kernel.before_cell, kernel.after_cell = reloader.reload, services.after_cell
     kernel.ledger = ledger
@@ -62,18 +64,18 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
     warnings: list[str] = []
     fallback.warn_through(warnings.append)
     try:
-        if plan.is_ray_driver:
-            from tpunb.host.kernel.ray_start import start_ray
+        if plan.is_head_kernel:
+            from tpunb.host.kernel.startup.ray_start import start_ray
 
             report, own_services = start_ray(reloader), list[object]()
         else:
             report, own_services = _start_jax(plan, shell, guard, services, reloader)
-            startup_settings.watch(outbox)
+            settings.watch(outbox)
     except Exception as error:
-        side.fail(call_id, ReservationError(f"{type(error).__name__}: {error}"))
+        side.answer(call_id, ReservationError(f"{type(error).__name__}: {error}"))
         return
     report = dataclasses.replace(report, warnings=warnings)
-    fallback.warn_through(lambda warning: outbox.send("note", warning))
+    fallback.warn_through(lambda warning: outbox.send(Note(warning)))
     kernel.session.comms.is_shown = report.process_index == 0
     workspace.extend_path()
     gc.freeze()
@@ -82,13 +84,14 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
     def report_ready() -> None:
         side.serve(
             services,
-            parcels,
-            Variables(shell.user_ns, parcels, ledger),
-            Files(workspace, parcels, reloader),
+            guard,
+            streams,
+            Variables(shell.user_ns, streams, ledger),
+            Files(workspace, streams, reloader),
             Introspection(shell, guard.counted_threads),
             *own_services,
         )
-        side.answer(call_id, dataclasses.asdict(report))
+        side.answer(call_id, report)
         report_launches(ledger, host_ranges(range(plan.process_count)), outbox)
 
     IOLoop.current().add_callback(report_ready)
@@ -98,13 +101,20 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
 def _start_jax(
     plan: KernelPlan, shell: HostShell, guard: Guard, services: Services, reloader: Reloader
 ) -> tuple[DeviceReport, list[object]]:
-    from tpunb.host.kernel import arrays, device_memory, jax_start, launch_hooks, rescue
+    from tpunb.host.kernel.diagnostics import device_memory
+    from tpunb.host.kernel.lockstep import launch_hooks
+    from tpunb.host.kernel.output import array_repr
+    from tpunb.host.kernel.snapshot import variables
+    from tpunb.host.kernel.startup import jax_start
 
     report = jax_start.start_jax(plan)
-    arrays.describe_sharded_arrays(shell, services.chip_of)
+    array_repr.describe_sharded_arrays(shell, services.chip_of)
     shell.interrupts.fragile_file = launch_hooks.__file__
     report = dataclasses.replace(report, sees_launches=launch_hooks.install(guard.on_launch))
-    return report, [device_memory.DeviceMemory(), rescue.Rescue(shell, guard.ledger, reloader)]
+    return report, [
+        device_memory.DeviceMemory(),
+        variables.VariableSnapshot(shell, guard.ledger, reloader),
+    ]
 
 
 if __name__ == "__main__":

@@ -17,13 +17,15 @@ from jupyter_client.session import Session
 from traitlets import Type
 from traitlets.config import Config
 
-from tpunb.host.kernel.comms import Comms
-from tpunb.host.kernel.interrupts import Interrupts
-from tpunb.host.kernel.ledger import Ledger
-from tpunb.host.kernel.outbox import Outbox
+from tpunb._util.units import format_bytes
+from tpunb.host.kernel.lockstep.interrupts import Interrupts
+from tpunb.host.kernel.lockstep.ledger import Ledger
+from tpunb.host.kernel.output.comms import Comms
+from tpunb.host.kernel.output.outbox import Outbox
 from tpunb.host.kernel.shell import HostShell
 from tpunb.protocol import WIDGET_VIEW
-from tpunb.units import format_bytes
+from tpunb.protocol.host_calls import StartCell
+from tpunb.protocol.host_events import CellDone, Clear, Display
 
 _DISPLAY_KINDS = {
     "display_data": "display",
@@ -49,11 +51,11 @@ class OutboxSession(Session):
             display_id = (content.get("transient") or {}).get("display_id")
             if WIDGET_VIEW in content["data"] and not self.comms.is_shown:
                 content = {"data": {}, "metadata": {}}
-            self.outbox.send("display", _DISPLAY_KINDS[kind], _bundle(content), display_id)
+            self.outbox.send(Display(_DISPLAY_KINDS[kind], _bundle(content), display_id))
         elif kind.startswith("comm_"):
             self.comms.send(kind, content, more.get("metadata"), more.get("buffers"))
         elif kind == "clear_output":
-            self.outbox.send("clear", bool(content["wait"]))
+            self.outbox.send(Clear(bool(content["wait"])))
         elif kind not in _UNHEARD:
             own_content = None if isinstance(msg_or_type, dict) else content
             return super().send(stream, msg_or_type, own_content, *rest, **more)
@@ -80,22 +82,22 @@ class HostKernel(IPythonKernel):
     outbox: Outbox
     ledger: Ledger
     before_cell: Callable[[], None]
-    after_cell: Callable[[], dict[str, Any]]  # what the driver should know besides an error
+    after_cell: Callable[[], CellDone]
 
-    async def run_slice_cell(self, code: str, cell: dict[str, Any]) -> None:
+    async def run_slice_cell(self, cell: StartCell) -> None:
         """Not through Jupyter's shell channel, whose messages would double a short cell's time."""
         self.shell.interrupts.install()  # an earlier cell may have replaced the handler
-        self.shell.begin_cell(cell["label"], cell["first_line"])
+        self.shell.begin_cell(cell.label, cell.first_line)
         try:
-            with self.shell.interrupts.cell(cell["number"]):
-                self.session.comms.begin_cell(cell["number"])
+            with self.shell.interrupts.cell(cell.number):
+                self.session.comms.begin_cell(cell.number)
                 self.before_cell()
-                with self._traced_as(cell["profile"]):
-                    await self._run(code)
+                with self._traced_as(cell.profile):
+                    await self._run(cell.code)
         except BaseException:  # the driver must hear of the cell's end, whatever went wrong
             self.shell.showtraceback()
         _LIBC.fflush(None)  # C's stdout is block-buffered on a pipe
-        self.outbox.send("done", cell["number"], self.shell.end_cell(), self.after_cell())
+        self.outbox.send(self.after_cell())
 
     async def _run(self, code: str) -> None:
         shell = self.shell
@@ -116,7 +118,7 @@ class HostKernel(IPythonKernel):
     def _traced_as(self, run: str | None) -> contextlib.AbstractContextManager[None]:
         if run is None:
             return contextlib.nullcontext()
-        from tpunb.host.kernel.profiling import profiled
+        from tpunb.host.kernel.diagnostics.profiling import profiled
 
         return profiled(run, self.ledger, self.shell.interrupts)
 

@@ -1,72 +1,96 @@
-"""What the driver can ask of a kernel's side thread."""
+"""Answers the calls that start code on a kernel's main thread, or change its settings."""
 
 from __future__ import annotations
 
+import json
 import os
 import sys
-import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
+from tpunb.errors import TpunbError
 from tpunb.host.kernel.app import HostKernel
-from tpunb.host.kernel.guard import Guard
-from tpunb.host.kernel.tracebacks import describe_stack, name_place
+from tpunb.host.kernel.lockstep.guard import Guard
+from tpunb.host.kernel.output.tracebacks import name_place
 from tpunb.host.workspace import Workspace
+from tpunb.protocol import host_calls as calls
+from tpunb.protocol.host_events import CellDone
 
 
 class Services:
     def __init__(self, kernel: HostKernel, guard: Guard) -> None:
         self._kernel, self._guard, self._ledger = kernel, guard, guard.ledger
-        self._interrupts = kernel.shell.interrupts
         self._reported_serial = 0
         self._reported_names: list[str] = []
         self.chip_of: dict[int, int] = {}
-        self.hold, self.stop_at, self.position = guard.hold, guard.stop_at, guard.position
-        self.ledger_summary = self._ledger.summary
 
-    def execute(self, code: str, cell: dict[str, Any]) -> None:
-        self._guard.begin_cell(cell["hosts"])
-        self._kernel.io_loop.add_callback(self._kernel.run_slice_cell, code, cell)
+    def ping(self, call: calls.Ping) -> None:
+        pass
 
-    def after_cell(self) -> dict[str, Any]:
-        """Only what has changed, so that a short cell stays cheap."""
+    def start_cell(self, call: calls.StartCell) -> None:
+        self._guard.begin_cell(call.hosts)
+        self._kernel.io_loop.add_callback(self._kernel.run_slice_cell, call)
+
+    def after_cell(self) -> CellDone:
         self._guard.end_cell()
-        news: dict[str, Any] = {}
+        shell = self._kernel.shell
+        done = CellDone(shell.end_cell())
         if self._ledger.serial != self._reported_serial:
-            self._reported_serial, news["ledger"] = self._ledger.serial, self._ledger.summary()
-        if (names := list(self._kernel.shell.variables())) != self._reported_names:
-            self._reported_names = news["names"] = names
-        if (point := self._interrupts.stopped_at) and point.in_loop:
-            place = name_place(point.filename, point.line, self._kernel.shell.compile)
+            self._reported_serial, done.ledger = self._ledger.serial, self._ledger.summary()
+        if (names := list(shell.variables())) != self._reported_names:
+            self._reported_names = done.names = names
+        if (point := shell.interrupts.stopped_at) and point.in_loop:
+            place = name_place(point.filename, point.line, shell.compile)
             counters = ", ".join(f"{name} = {value}" for name, value in point.counters.items())
-            news["stopped"] = f"after the step{counters and ' with '}{counters} ({place})"
-        return news
+            done.stop_point = f"after the step{counters and ' with '}{counters} ({place})"
+        return done
 
-    def interrupt(self, cell: int) -> None:
-        self._interrupts.stop(cell)
-        self._guard.stop_at(None, 0)
+    def deliver_comm(self, call: calls.DeliverComm) -> Future[None]:
+        comms, manager = self._kernel.session.comms, self._kernel.comm_manager
+        return self._on_main_thread(lambda: comms.receive(manager, call))
 
-    def launches_after(self, hosts: str, count: int) -> list[tuple[int, int, str]]:
-        return [(e.count, e.digest, e.program.label) for e in self._ledger.after(hosts, count)]
+    def build_model(self, call: calls.BuildModel) -> Future[None]:
+        from ray import cloudpickle
 
-    def stack(self) -> str:
-        if not self._kernel.shell.is_in_cell:
-            return ""
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
-        return describe_stack(frame, self._kernel.shell.compile)
+        def build() -> None:
+            try:
+                self._model = cloudpickle.loads(call.pickled_maker)()
+            except Exception:
+                raise TpunbError(traceback.format_exc()) from None
 
-    def set_env(self, env: dict[str, str]) -> None:
-        os.environ.update(env)
+        return self._on_main_thread(build)
 
-    def name_chips(self, by_device: dict[int, int]) -> None:
-        self.chip_of.update(by_device)
+    def call_model(self, call: calls.CallModel) -> Future[calls.ModelAnswer]:
+        def answer() -> calls.ModelAnswer:
+            try:
+                text = json.dumps(self._model(call.body), default=lambda array: array.tolist())
+            except Exception as error:
+                text = f"{type(error).__name__}: {error}"
+                return calls.ModelAnswer(True, text, self._ledger.summary())
+            return calls.ModelAnswer(False, text, self._ledger.summary())
 
-    def use_packages(self, modules: list[str]) -> list[str]:
-        """Returns those that were imported before, and so stay as they were until a restart."""
+        return self._on_main_thread(answer)
+
+    def set_env(self, call: calls.SetEnv) -> None:
+        os.environ.update(call.env)
+
+    def name_chips(self, call: calls.NameChips) -> None:
+        self.chip_of.update(call.by_device)
+
+    def use_packages(self, call: calls.UsePackages) -> list[str]:
         Workspace.of_this_kernel().extend_path()
-        return [name for name in modules if name in sys.modules]
+        return [name for name in call.modules if name in sys.modules]
 
-    def comm_input(self, key: str, data: str, buffers: list[bytes]) -> None:
-        kernel = self._kernel
-        kernel.io_loop.add_callback(
-            kernel.session.comms.receive, kernel.comm_manager, key, data, buffers
-        )
+    def _on_main_thread(self, work: Callable[[], Any]) -> Future[Any]:
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        self._kernel.io_loop.add_callback(run)
+        return outcome

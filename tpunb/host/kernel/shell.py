@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.error import StdinNotImplementedError
 
-from tpunb.host.kernel.interrupts import Interrupts
-from tpunb.host.kernel.tracebacks import CellCompiler, describe_exception
+from tpunb.host.kernel.lockstep.interrupts import Interrupts
+from tpunb.host.kernel.output.tracebacks import CellCompiler, describe_exception
+from tpunb.protocol.host_events import Raised
 
 _HISTORY = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|__\w+__|_exit_code")
 
@@ -26,7 +27,7 @@ class HostShell(ZMQInteractiveShell):
     last_traceback: Any = None  # it holds the frames' arrays, so only until the next cell
     debugger: Any = None
     is_in_cell = False
-    _error: dict[str, str] | None = None
+    _error: Raised | None = None
 
     def __init__(self, **traits: Any) -> None:
         super().__init__(**{**traits, "compiler_class": CellCompiler})
@@ -41,7 +42,7 @@ class HostShell(ZMQInteractiveShell):
         self.is_in_cell = True
         self.compile.label, self.compile.first_line = label, first_line
 
-    def end_cell(self) -> dict[str, str] | None:
+    def end_cell(self) -> Raised | None:
         getattr(self.history_manager, "outputs", {}).clear()  # IPython 9 keeps every display
         # IPython names each input. Those names would pile up, and slow every later cell.
         for namespace in (self.user_ns, self.user_ns_hidden):
@@ -77,7 +78,7 @@ class HostShell(ZMQInteractiveShell):
                 self._error = describe_exception(error, traceback, self.compile)
                 self.last_traceback = traceback
             if self._error and not self.is_in_cell:  # a widget's callback
-                print("{traceback}\n{name}: {message}".format(**self._error), file=sys.stderr)
+                print("{traceback}\n{name}: {message}".format(**vars(self._error)), file=sys.stderr)
 
     def showsyntaxerror(self, *_: Any, **__: Any) -> None:
         self.showtraceback()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import psutil
 
 from tpunb.errors import TpunbError
+from tpunb.host.kernel_process import KernelProcess
 from tpunb.host.metrics.source import HostChips, Source, Unavailable
-from tpunb.host.process import KernelProcess
+from tpunb.protocol.host_calls import GetDeviceMemory
 from tpunb.protocol.metrics import PROCESS_CPU, Reading
 
 
@@ -37,7 +38,7 @@ class KernelSource(Source):
 
     async def read(self) -> Reading:
         try:
-            by_metric = await self._kernel.side.ask("device_memory")
+            by_metric = await self._kernel.side.ask(GetDeviceMemory())
         except TpunbError as error:
             raise Unavailable(str(error).splitlines()[0].rstrip(".")) from None
         return {

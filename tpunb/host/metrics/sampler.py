@@ -6,9 +6,10 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 
+from tpunb._util.waiting import within
+from tpunb.host.kernel_process import KernelProcess
 from tpunb.host.metrics.kernel import KernelSource, ProcessSource
 from tpunb.host.metrics.source import HostChips, Source, Unavailable
-from tpunb.host.process import KernelProcess
 from tpunb.host.startup import is_emulated
 from tpunb.protocol.metrics import HBM_TOTAL, HBM_USED, LIVE_ARRAYS, Reading
 
@@ -67,7 +68,7 @@ class Sampler:
 
 async def _read(source: Source) -> Reading:
     try:
-        return await asyncio.wait_for(source.read(), _TIMEOUT_S)
+        return await within(_TIMEOUT_S, source.read())
     except asyncio.TimeoutError:
         reason = f"no answer in {_TIMEOUT_S} s"
     except Unavailable as error:

@@ -1,0 +1,84 @@
+"""Each private name of JAX or Ray, when it moves, costs one feature and gives one warning."""
+
+import asyncio
+import importlib
+
+import pytest
+
+from tests.helpers import STANDINS
+from tests.lone_host import lone_host
+from tpunb._util import fallback
+from tpunb.driver.placement import ray_state
+from tpunb.libraries import serving
+from tpunb.protocol import objects
+
+PXLA = "jax._src.interpreters.pxla"
+JITS = "import jax\nf = jax.jit(lambda a: a + 1)\nprint(f(1), f(2), f.lower(3).compile()(3))"
+GUARD, GLOO = "hides its launches", "may not be loopback"
+
+
+def moved(name):
+    return lone_host(PYTHONPATH=str(STANDINS / "moved_name"), MOVED_NAME=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        (f"{PXLA}:ExecuteReplicated", GUARD),
+        (f"{PXLA}:MeshExecutableFastpathData", GUARD),
+        (f"{PXLA}:ExecuteReplicated.xla_executable", GUARD),
+        (f"{PXLA}:ExecuteReplicated.in_handler", GUARD),
+        (f"{PXLA}:ExecuteReplicated.out_handler", GUARD),
+        (f"{PXLA}:InputsHandler.in_shardings", GUARD),
+        (f"{PXLA}:ResultsHandler.out_shardings", GUARD),
+        (f"{PXLA}:ResultsHandler.out_avals", GUARD),
+        ("jax._src.tree_util:dispatch_registry", GUARD),
+        ("jax._src.core:ShapedArray.str_short", GUARD),
+        ("jaxlib._jax:LoadedExecutable.hlo_modules", GUARD),
+        ("jaxlib._jax:make_gloo_tcp_collectives", GLOO),
+    ],
+)
+def test_a_kernel_starts_and_jits_without(name, said):
+    async def check():
+        async with moved(name) as host:
+            [warning] = host.report.warnings
+            assert said in warning and host.report.sees_launches == (said != GUARD)
+            assert await host.run(JITS) == "2 3 4\n"
+
+    asyncio.run(check())
+
+
+def test_a_restart_keeps_the_values_of_arrays_whose_flags_it_cannot_set():
+    async def check():
+        async with moved("jax._src.core:ShapedArray.update") as host:
+            await host.run("import jax; a, b = jax.numpy.asarray(1.5), jax.numpy.asarray(2)")
+            assert await host.restart() == {}
+            text = await host.run("print(a, b)")
+            assert text.count("weakly typed") == 1 and text.endswith("1.5 2\n")
+
+    asyncio.run(check())
+
+
+def pickled_class():
+    side, local = objects.Side({}, "ray.cloudpickle"), type("Local", (), {"n": 1})
+    data = objects.dumps(
+        local, side, lambda _: None, objects.for_transfer(side, True, set(), objects.class_ids("t"))
+    )
+    return objects.loads(data, side, int).n
+
+
+@pytest.mark.parametrize(
+    ("name", "use", "result"),
+    [
+        ("ray._private.state:available_resources_per_node", ray_state._available_resources, {}),
+        ("ray.serve.context:_get_global_client", lambda: serving._listening_port(80), 80),
+        ("ray.cloudpickle.cloudpickle:_make_skeleton_enum", pickled_class, 1),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from importing Serve
+def test_rays_names(name, use, result, monkeypatch):
+    warnings, (module, _, attribute) = [], name.partition(":")
+    monkeypatch.delattr(importlib.import_module(module), attribute)
+    monkeypatch.setattr(fallback, "_sink", warnings.append)
+    assert [use(), use()] == [result, result]
+    assert len(warnings) == 1 and attribute in warnings[0]

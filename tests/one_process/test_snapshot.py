@@ -1,0 +1,105 @@
+"""What one real kernel's snapshot keeps of its arrays, and where."""
+
+import asyncio
+import os
+import signal
+import types
+
+import pytest
+
+from tests.lone_host import lone_host
+from tpunb import TpunbError
+from tpunb.host.actor import HostActor
+from tpunb.host.kernel.snapshot import folder as snapshot_folder
+from tpunb.protocol import host_calls as calls
+from tpunb.protocol.host_events import Frozen
+
+ARRAYS = """
+import jax, jax.numpy as jnp, numpy as np
+from jax.experimental.layout import Format, Layout
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Explicit,))
+on = lambda *spec, **more: NamedSharding(mesh, P(*spec, **more))
+values = np.arange(64, dtype="f4").reshape(8, 8)
+by_column = jax.device_put(values, Format(Layout((1, 0)), on("d")))
+addends = jax.jit(lambda a, b: jnp.einsum("ab,bc->ac", a, b, out_sharding=on(unreduced={"d"})))(
+    jax.device_put(values, on(None, "d")), jax.device_put(values, on("d")))
+"""
+CHECK = """
+assert by_column.format.layout.major_to_minor == (1, 0) and (np.asarray(by_column) == values).all()
+assert (np.asarray(jax.jit(lambda a: jax.reshard(a, on()))(addends)) == values @ values).all()
+"""
+# An array in another layout is copied when it is read, as every array on a TPU is.
+NO_COPY = "assert all(shard.data._npy_value is None for shard in by_column.addressable_shards)"
+
+
+def test_layouts_and_unreduced_arrays_come_back_and_reading_leaves_no_copy():
+    async def check():
+        async with lone_host() as host:
+            await host.run(ARRAYS)
+            await host.ask(calls.OpenVariable("p", "by_column", "", False, {}))
+            with pytest.raises(TpunbError, match="unreduced array"):
+                await host.ask(calls.OpenVariable("q", "addends", "", False, {}))
+            await host.save()
+            assert (host.actor.workspace.snapshot_in_memory / "arrays").exists()
+            await host.run(NO_COPY)
+            assert await host.restart() == {}
+            await host.run(CHECK)
+        assert not host.actor.workspace.snapshot_in_memory.exists()
+
+    asyncio.run(check())
+
+
+def test_memory_comes_first_then_the_disk_then_a_refusal(tmp_path, monkeypatch):
+    places = {"snapshot_in_memory": tmp_path / "memory", "snapshot_on_disk": tmp_path / "disk"}
+    folder = snapshot_folder.SnapshotFolder(types.SimpleNamespace(**places), 2)
+    monkeypatch.setattr(snapshot_folder, "available_bytes", lambda: 1000)
+    for size, name in ((450, "memory"), (451, "disk")):
+        assert folder.create(size) == folder.find() == tmp_path / name
+        folder.find().rmdir()
+    with pytest.raises(TpunbError, match=r"take 1024 TiB. The host has room for 450 B in"):
+        folder.create(1 << 50)
+
+
+SHARED = """
+class Picky(Exception):
+    def __init__(self, code, detail): super().__init__(f"{code}: {detail}")
+class Fragile:
+    def __reduce__(self): return int, ("not a number",)
+cfg, block = {"rate": 1}, bytes(4 << 20)
+holder, picky, fragile, spoilt = [cfg], Picky(1, "two"), Fragile(), {"in": [cfg, Fragile()]}
+globals().update({f"view{n}": [block] for n in range(30)})
+"""
+
+
+def test_a_variable_that_cannot_be_loaded_costs_only_itself_and_shared_data_is_stored_once():
+    async def check():
+        async with lone_host() as host:
+            await host.run(SHARED)
+            assert list(await host.restart()) == ["fragile", "spoilt"]
+            await host.run(
+                "assert holder[0] is cfg and view0[0] is block and str(picky) == '1: two'"
+            )
+            files = host.actor.workspace.snapshot_in_memory.iterdir()
+            assert sum(file.stat().st_size for file in files) < 5 << 20
+
+    asyncio.run(check())
+
+
+def test_a_frozen_kernel_is_reported_and_a_snapshot_outlives_its_actor():
+    async def check():
+        async with lone_host() as host:
+            pid = int(await host.run("import os; kept = 7; print(os.getpid())"))
+            await host.save()
+            os.kill(pid, signal.SIGSTOP)
+            while Frozen(True) not in await host.ask(calls.TakeEvents(1)):
+                pass
+            await host.ask(calls.StopKernel())
+            host.actor._sweeper.sweep()  # as when the actor's process ends
+            host.actor = HostActor(str(host.actor.workspace.folder))
+            host.ask = host.actor.answer
+            await host.start()
+            assert await host.ask(calls.LoadVariables()) == {}
+            assert await host.run("print(kept)") == "7\n"
+
+    asyncio.run(check())

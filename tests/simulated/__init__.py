@@ -1,0 +1,1 @@
+"""Hosts and time that are simulated, behind the driver's real logic."""

@@ -1,0 +1,283 @@
+"""Hosts in the driver's own process. They take the real calls, in order, after a random delay.
+
+A cell is steps between semicolons: `set NAME`, `print TEXT`, `sleep SECONDS`, `launch PROGRAM`,
+`loop`, `raise` and `hang`, which ignores Stop. `1: raise` is for host 1 alone.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+
+from tests.simulated.infos import host_infos
+from tpunb import HostLostError, TpunbError
+from tpunb.driver.hosts.pool import Host
+from tpunb.host.calls import handlers_of
+from tpunb.host.kernel.lockstep.ledger import Ledger
+from tpunb.host.kernel.lockstep.programs import Program
+from tpunb.protocol import host_calls as calls
+from tpunb.protocol import host_events as events
+
+
+class Kernel:
+    def __init__(self, machine):
+        self.machine, self.ledger, self.variables = machine, Ledger(), set()
+        self.cell, self.number, self.is_deaf, self.target = None, 0, False, None
+        self.thawed, self.may_go = asyncio.Event(), asyncio.Event()
+        self.died = asyncio.get_running_loop().create_future()
+        self.thawed.set()
+        self.launches, self.launched_at = 0, 0
+
+    def end(self, how):
+        if not self.died.done():
+            self.died.set_result(how)
+            self.is_deaf = False
+            if self.cell:
+                self.cell.cancel()
+            self.machine.emit(events.Died(how))
+
+    def freeze(self, seconds):
+        def thaw():
+            self.thawed.set()
+            if not self.died.done():
+                self.machine.emit(events.Frozen(False))
+
+        self.thawed.clear()
+        self.machine.emit(events.Frozen(True))
+        asyncio.get_running_loop().call_later(seconds, thaw)
+
+    async def run(self, code):
+        for step in filter(None, map(str.strip, code.split(";"))):
+            only, _, step = step.rpartition(": ")
+            if only in ("", str(self.machine.index)):
+                await self.thawed.wait()
+                await self._take_step(*step.split())
+
+    async def _take_step(self, verb, word=""):
+        match verb:
+            case "set":
+                self.variables.add(word)
+            case "print":
+                self.machine.emit(events.Text("stdout", f"{word}\n"))
+            case "sleep":
+                await asyncio.sleep(float(word))
+            case "launch":
+                self.ledger.record(Program(word, ord(word), self.machine.everyone, True), [])
+                self.launches, self.launched_at = self.launches + 1, time.monotonic()
+            case "loop":
+                while self.target is None or self.launches < self.target:
+                    await self._take_step("launch", "l")
+                    await asyncio.sleep(0.2)
+                    await self.may_go.wait()
+                raise asyncio.CancelledError
+            case "hang":
+                self.is_deaf = True
+                await asyncio.sleep(10_000)
+            case _:
+                raise ValueError(verb)
+
+    def start_cell(self, call: calls.StartCell):
+        def finish(task):
+            error = "KeyboardInterrupt" if task.cancelled() else task.exception() and "ValueError"
+            if not self.died.done():
+                raised = error and events.Raised(error, "", "")
+                done = events.CellDone(raised, self.ledger.summary(), sorted(self.variables))
+                self.machine.emit(done)
+
+        assert not self.cell or self.cell.done(), "two cells at once"
+        self.machine.ran.append(call.code)
+        self.number, self.target, self.launches = call.number, None, 0
+        self.may_go.set()
+        self.cell = asyncio.create_task(self.run(call.code))
+        self.cell.add_done_callback(finish)
+
+    def interrupt(self, call: calls.Interrupt):
+        self.machine.interrupts += 1
+        if call.cell == self.number and not self.is_deaf:
+            self.cell.cancel()
+
+    def position(self, call: calls.GetPosition):
+        if call.hold:
+            self.may_go.clear()
+        clock = calls.Clock(self.launches, time.monotonic() - self.launched_at, 0.2)
+        return calls.Position([clock, calls.Clock(0, 0, 0)], False)
+
+    def stop_at(self, call: calls.StopAt):
+        self.target = call.count
+        self.may_go.set()
+
+    async def deliver(self, call: calls.DeliverComm):
+        await self.run(call.data)
+
+    async def debug(self, call: calls.Debug):
+        await self.run(call.command)
+        return ""
+
+    def summary(self, call: calls.GetLedger):
+        return self.ledger.summary()
+
+    def launches_after(self, call: calls.GetLaunches):
+        return [
+            (e.count, e.digest, e.program.label) for e in self.ledger.after(call.hosts, call.after)
+        ]
+
+    def survey(self, call: calls.SurveyVariables):
+        return dict.fromkeys(self.variables)
+
+    def save(self, call: calls.SaveVariables):
+        self.machine.snapshot = self.variables.difference(call.leave_out)
+
+    async def load(self, call: calls.LoadVariables):
+        await asyncio.sleep(2)
+        self.variables |= self.machine.snapshot or set()
+        return None if self.machine.snapshot is None else {}
+
+    def forget(self, call: calls.ForgetVariables):
+        self.variables.difference_update(call.names)
+
+    def count_queued(self, call: calls.CountQueued):
+        return 0
+
+    def ping(self, call: calls.Ping):
+        pass
+
+    def set_env(self, call: calls.SetEnv):
+        pass
+
+    def expect(self, call: calls.ExpectBytes):
+        return 1
+
+
+class Machine:
+    """What outlives an actor."""
+
+    def __init__(self, index, everyone):
+        self.index, self.everyone = index, everyone
+        self.kernel = self.snapshot = self.link = None
+        self.ran, self.interrupts = [], 0
+
+    def emit(self, event):
+        self.link.events.append(event)
+        self.link.has_events.set()
+
+
+class Link:
+    """An actor, as the driver reaches it."""
+
+    def __init__(self, machine, chance):
+        self.machine, self._chance, machine.link = machine, chance, self
+        self.events, self.has_events = [], asyncio.Event()
+        self._free_at, self._tasks, self._is_closed = 0, {}, False
+        self.before = lambda call: None
+
+    def freeze(self, seconds):
+        self._free_at = time.monotonic() + seconds
+
+    def close(self):
+        self._is_closed = True
+        if self.machine.kernel:
+            self.machine.kernel.end("was swept")
+        for task, answer in list(self._tasks.items()):
+            task.cancel()
+            if not answer.done():
+                answer.set_exception(HostLostError("Its Ray actor is gone."))
+
+    def tell(self, call):
+        self.ask(call).add_done_callback(lambda answer: answer.exception())
+
+    def ask(self, call):
+        self.before(call)
+        answer = asyncio.get_running_loop().create_future()
+        if self._is_closed:
+            answer.set_exception(HostLostError("Its Ray actor is gone."))
+            return answer
+        self._free_at = max(self._free_at, time.monotonic()) + self._chance.uniform(1e-4, 2e-3)
+        task = asyncio.create_task(self._reply(call, answer, self._free_at - time.monotonic()))
+        self._tasks[task] = answer
+        task.add_done_callback(self._tasks.pop)
+        return answer
+
+    async def _reply(self, call, answer, delay_s):
+        await asyncio.sleep(delay_s)
+        with contextlib.suppress(asyncio.InvalidStateError):  # the driver has given up
+            try:
+                answer.set_result(await self._answer(call))
+            except TpunbError as error:
+                answer.set_exception(error)
+
+    async def _answer(self, call):
+        match call:
+            case calls.TakeEvents(wait_s, after):
+                if after:
+                    self.tell(after)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self.has_events.wait(), wait_s)
+                taken, self.events = self.events, []
+                self.has_events.clear()
+                return taken
+            case calls.StopKernel():
+                return self.machine.kernel.end("was killed by SIGKILL")
+            case calls.DiscardSnapshot():
+                self.machine.snapshot = None
+            case calls.DropTransfer():
+                return None
+            case calls.Sample() | calls.DumpStack() | calls.ReadLog():
+                return "simulated"
+            case _:
+                return await self._ask_kernel(self.machine.kernel, call)
+
+    async def _ask_kernel(self, kernel, call):
+        async def work():
+            await kernel.thawed.wait()
+            value = handlers_of(kernel)[type(call).__name__](call)
+            return await value if asyncio.iscoroutine(value) else value
+
+        if not kernel.died.done():
+            working = asyncio.create_task(work())
+            await asyncio.wait([working, kernel.died], return_when=asyncio.FIRST_COMPLETED)
+            if not working.cancel():
+                return working.result()
+        raise HostLostError(f"The kernel {kernel.died.result()}.")
+
+
+class Actors:
+    has_chips = True
+
+    def __init__(self, shape, chance):
+        self._infos, self._chance = host_infos(shape), chance
+        self.machines = [Machine(n, f"0-{shape.hosts - 1}") for n in range(shape.hosts)]
+        self.links, self.is_held = [], False
+
+    async def fill(self, on_stage):
+        self.is_held, are_new = True, not self.links
+        self.links = self.links or [Link(machine, self._chance) for machine in self.machines]
+        return are_new
+
+    async def start_kernels(self, env_of, on_stage):
+        on_stage("Starting JAX", "")
+        await asyncio.sleep(3)
+        await asyncio.gather(*(link.ask(calls.Sample()) for link in self.links))
+        for link in self.links:
+            link.machine.kernel, link.events = Kernel(link.machine), []
+        report = calls.DeviceReport(0, "cpu", 0, [], [], "", sees_launches=True)
+        return [
+            Host(info, link, report) for info, link in zip(self._infos, self.links, strict=True)
+        ]
+
+    def dismiss(self):
+        while self.links:
+            self.links.pop().close()
+
+    def release(self):
+        self.dismiss()
+        self.is_held = False
+
+    async def is_intact(self):
+        return True
+
+    def wait_as(self, request):
+        pass
+
+    def last_served(self):
+        return 0

@@ -1,0 +1,64 @@
+"""tpunb's own log. Each line names the request that it serves, and none holds a secret."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextvars import ContextVar
+
+request_id: ContextVar[str] = ContextVar("request_id", default="")
+
+_KEPT_LINES = 2000
+_SHORTEST_SECRET = 6  # or `--env DEBUG=1` would blank every 1
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+")
+_secrets: set[str] = set()
+
+
+def hide(values: Iterable[str | None]) -> None:
+    _secrets.update(value for value in values if value and len(value) >= _SHORTEST_SECRET)
+
+
+def without_secrets(text: str) -> str:
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return _CREDENTIALS.sub("***", text)
+
+
+class _Format(logging.Formatter):
+    converter = time.gmtime  # type: ignore[assignment]  # so that machines' lines can be compared
+
+    def format(self, record: logging.LogRecord) -> str:
+        record.request = getattr(record, "request", request_id.get())[:8] or "-"
+        return without_secrets(super().format(record))
+
+
+def send_to(name: str, handler: logging.Handler, level: int = logging.DEBUG) -> None:
+    """Never to the root logger, which is the user's."""
+    handler.setLevel(level)
+    handler.setFormatter(
+        _Format("%(asctime)s.%(msecs)03dZ %(levelname)s [%(request)s] %(message)s", "%F %T")
+    )
+    logger = logging.getLogger(name)
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+
+
+class RecentLines(logging.Handler):
+    """A cluster process's latest lines. Ray's own log gets the rarer ones, and keeps them."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        logging.getLogger(name).handlers.clear()
+        send_to(name, self)
+        send_to(name, logging.StreamHandler(), logging.INFO)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record))
+
+    def text(self) -> str:
+        return "\n".join(self._lines)

@@ -1,0 +1,33 @@
+"""The `tpunb` command."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import tpunb
+from tpunb.cli import batch, clusters, lab, slices
+from tpunb.errors import TpunbError
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except TpunbError as error:
+            click.echo(f"{type(error).__name__}: {error}", err=True)
+            context.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(tpunb.__version__)
+def main() -> None:
+    """A multi-host TPU slice that feels like one machine in a Jupyter notebook."""
+
+
+for command in (
+    *(lab.lab, slices.status, slices.release, slices.logs),
+    *(clusters.emulate, clusters.manifest, clusters.doctor, batch.submit, batch.result),
+):
+    main.add_command(command)

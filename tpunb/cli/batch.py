@@ -1,0 +1,95 @@
+"""The commands for batch jobs."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tpunb
+from tpunb.cli.clusters import cluster_options, given
+from tpunb.errors import TpunbError
+
+
+@click.command()
+@click.argument("shape")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("arguments", nargs=-1)
+@click.option("--cluster", help="By default TPUNB_CLUSTER or local.")
+@click.option("--slices", type=int, default=1)
+@click.option("--wait", default="30m", help="For a free slice.")
+@click.option("--idle", help="A job that does nothing for this long is ended. By default 60m.")
+@click.option("--env", multiple=True, help="NAME[=VALUE]. Whoever can submit jobs can read it.")
+@click.option("--pip", multiple=True, help="A package or a requirements file.")
+@click.option("--retries", type=click.IntRange(0, 100), default=0, help="After a lost host.")
+@click.option("--detach", is_flag=True, help="Print the job's id and return.")
+@click.option(
+    "--output", type=click.Path(dir_okay=False, path_type=Path), help="The executed notebook."
+)
+@click.option("--rayjob", is_flag=True, help="Print a KubeRay RayJob, with the options below.")
+@cluster_options
+def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -> None:
+    """Run a script or a notebook on every host, as a Ray job. A script's arguments follow --."""
+    from tpunb.client.batch.submission import Submission
+    from tpunb.client.reserving.options import check_slice_count, reserve_request
+    from tpunb.client.stages import print_long_waits
+    from tpunb.clusters.resolve import resolve_target
+
+    cluster, slices, detach, output, rayjob = map(
+        options.pop, ("cluster", "slices", "detach", "output", "rayjob")
+    )
+    check_slice_count(slices)
+    reserve = reserve_request(*map(options.pop, ("wait", "idle", "env", "pip")))
+    submission = Submission(
+        tpunb.parse_shape(shape),
+        slices,
+        file,
+        arguments,
+        reserve,
+        options.pop("retries"),
+        lambda text: click.echo(f"tpunb: {text}", err=True),
+    )
+    if rayjob:
+        click.echo(submission.as_rayjob(**given(options)), nl=False)
+        return
+    if extra := [name for name, value in options.items() if value]:
+        raise click.UsageError(f"--{extra[0].replace('_', '-')} goes only with --rayjob.")
+    target = resolve_target(cluster)
+    target.check()
+    job_id = submission.submit(target, print_long_waits())
+    if detach:
+        click.echo(job_id)
+    else:
+        _follow_job(cluster, job_id, output)
+
+
+@click.command()
+@click.argument("job_id")
+@click.option("--cluster", help="By default TPUNB_CLUSTER or local.")
+@click.option(
+    "--output", type=click.Path(dir_okay=False, path_type=Path), help="The executed notebook."
+)
+def result(job_id: str, cluster: str | None, output: Path | None) -> None:
+    """Follow a submitted job to its end, save its notebook, and exit with its code."""
+    _follow_job(cluster, job_id.strip(), output)
+
+
+def _follow_job(cluster: str | None, job_id: str, output: Path | None) -> None:
+    from tpunb.client.batch import submission
+    from tpunb.clusters.resolve import resolve_target
+
+    try:
+        outcome = submission.follow(
+            resolve_target(cluster), job_id, lambda text: click.echo(text, nl=False)
+        )
+    except KeyboardInterrupt:
+        raise TpunbError(
+            "The job keeps running, and holds its slice.",
+            f"Follow it with: tpunb result {job_id}",
+            f"End it with: tpunb release {job_id.removeprefix('tpunb-')}",
+        ) from None
+    if saved := submission.save_notebook(outcome, output):
+        click.echo(f"Saved {saved}.", err=True)
+    sys.exit(outcome.exit_code)

@@ -1,0 +1,1 @@
+"""`tpunb submit`."""

@@ -1,0 +1,165 @@
+"""Turns a script or a notebook into what a batch job runs."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+from IPython.core.inputtransformer2 import TransformerManager
+
+from tpunb._util.hostsets import parse_hosts
+from tpunb._util.units import parse_duration
+from tpunb.client.notebook import lines
+from tpunb.client.notebook.arguments import split_words
+from tpunb.client.reserving.options import read_env, reserve_request
+from tpunb.client.transfer.requirements import install_request
+from tpunb.errors import TpunbError
+from tpunb.protocol.batch import Step
+from tpunb.protocol.messages import Install, Run
+
+# A job has one namespace, on the hosts, so moving a variable between the sides changes nothing.
+_NOTEBOOK_PRELUDE = """
+import types, tpunb
+tpunb.current = lambda: types.SimpleNamespace(
+    push=globals().update, pull=lambda name, host=None: globals()[name]
+)
+del types, tpunb
+"""
+_NO_OPS = [
+    f"tpu_{name}"
+    for name in (
+        "connect",
+        "release",
+        "status",
+        "monitor",
+        "auto",
+        "pull",
+        "wait",
+        "stacks",
+        "logs",
+    )
+]
+_LINE_MAGIC, _CELL_MAGIC = "get_ipython().run_line_magic", "get_ipython().run_cell_magic"
+
+
+def script_steps(name: str, arguments: Sequence[str]) -> list[Step]:
+    code = (
+        f"import runpy, sys; sys.argv = {[name, *arguments]!r}; runpy.run_path({name!r}, "
+        "run_name='__main__');"
+    )
+    return [Step(request=Run(code=code, label="tpunb submit"))]
+
+
+class NotebookJob:
+    """Reads a notebook's magics with IPython's transformer and the magics' own parsers."""
+
+    def __init__(self, cells: Sequence[Any], host_count: int) -> None:
+        self.steps = [Step(request=Run(code=_NOTEBOOK_PRELUDE))]
+        self.env: dict[str, str] = {}
+        self.synced: list[str] = []
+        self.remarks: list[str] = []
+        self._host_count = host_count
+        for self._number, cell in enumerate(cells):
+            if cell["cell_type"] == "code":
+                try:
+                    self._read_cell(cell["source"], cell["metadata"].get("tags", []))
+                except TpunbError as error:
+                    raise type(error)(f"Cell {self._number + 1}: {error}") from None
+
+    def _read_cell(self, source: str, tags: Sequence[str]) -> None:
+        options, first_line = lines.RUN.parse(""), 1
+        for kind, name, line, *body in (texts for _, texts in _find_magics(source)[1]):
+            if kind == _CELL_MAGIC and name in ("tpu", "local"):
+                options, [source], first_line = lines.RUN.parse(line), body, 2
+        timeout = " ".join(options.timeout or ())
+        run = Run(
+            code=self._without_our_magics(source),
+            hosts=options.hosts and parse_hosts(" ".join(options.hosts), self._host_count),
+            timeout_s=parse_duration(timeout, "--timeout", bare_is_seconds=True)
+            if timeout
+            else None,
+            label=f"Cell {self._number + 1}",
+            first_line=first_line,
+        )
+        self.steps.append(Step(request=run, cell=self._number, may_fail="raises-exception" in tags))
+
+    def _without_our_magics(self, source: str) -> str:
+        python, magics = _find_magics(source)
+        changes = [(call, self._read_magic(*texts[:3])) for call, texts in magics]
+        if not any(code for _, code in changes):
+            return source
+        rows = python.encode().splitlines(keepends=True)  # columns count bytes
+        for call, code in changes:
+            if code:
+                row = rows[call.lineno - 1]
+                rows[call.lineno - 1] = (
+                    row[: call.col_offset] + code.encode() + row[call.end_col_offset :]
+                )
+        return b"".join(rows).decode()
+
+    def _read_magic(self, kind: str, name: str, line: str) -> str | None:
+        """The code that takes its place, or None if it is not tpunb's."""
+        if name.endswith("load_ext") and line.split()[:1] == ["tpunb"]:
+            return "None"
+        if name.partition("_")[0] != "tpu":
+            return None
+        if kind == _CELL_MAGIC:
+            raise _needs_a_notebook(f"%%{name}")
+        if name == "tpu":
+            options, statement = lines.split_statement(line)
+            if options.hosts or options.timeout:
+                raise _needs_a_notebook("%tpu with --hosts or --timeout")
+            return statement
+        if name == "tpu_slice":
+            self._read_slice(line)
+        elif name == "tpu_pip":
+            self._install(install_request(split_words(line)))
+        elif name == "tpu_sync":
+            options = lines.SYNC.parse(line)
+            self.synced += [] if options.off else options.paths or ["."]
+        elif name == "tpu_push":
+            if (options := lines.PUSH.parse(line)).scatter or options.sharding:
+                raise _needs_a_notebook("%tpu_push with --scatter or --sharding")
+        elif name not in _NO_OPS:
+            raise _needs_a_notebook(f"%{name}")
+        return "None"
+
+    def _read_slice(self, line: str) -> None:
+        options = lines.SLICE.parse(line)
+        self.env.update(read_env(options.env))
+        self.synced += options.sync
+        self._install(reserve_request(0, None, (), options.pip).install)
+        own = {name: getattr(options, name) for name in ("slices", "wait", "idle")}
+        if typed := lines.SLICE.unparse(own, leave_out=""):
+            self.remarks.append(f"A job takes the command's options, not the notebook's {typed}.")
+
+    def _install(self, request: Install | None) -> None:
+        if request:
+            self.steps.append(Step(request=request, cell=self._number))
+
+
+def _find_magics(source: str) -> tuple[str, list[tuple[ast.Call, list[str]]]]:
+    """The cell as Python, and each magic's call in it: its function, name, line and body."""
+    blank_lines = source[: len(source) - len(source.lstrip())].count("\n")  # IPython drops them
+    try:
+        python = "\n" * blank_lines + TransformerManager().transform_cell(source)
+        nodes = ast.walk(ast.parse(python))
+    except (SyntaxError, ValueError):  # the hosts report it, with its line
+        return source, []
+    calls = [
+        (node, [ast.unparse(node.func), *map(ast.literal_eval, node.args)])
+        for node in nodes
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func) in (_LINE_MAGIC, _CELL_MAGIC)
+        and node.args[1:]
+        and all(isinstance(argument, ast.Constant) for argument in node.args)
+    ]
+    return python, sorted(calls, key=lambda found: found[0].lineno)
+
+
+def _needs_a_notebook(magic: str) -> TpunbError:
+    return TpunbError(
+        f"{magic} needs a live notebook.",
+        "A job runs every cell on the hosts. Take that cell out of the copy that you submit.",
+    )

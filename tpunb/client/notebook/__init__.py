@@ -1,0 +1,1 @@
+"""What one notebook is using, and how its magics' lines are read."""

@@ -1,0 +1,131 @@
+"""One notebook's choices: which cluster it uses, and which slice its cells go to."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+from tpunb.client.cluster import Cluster, connect
+from tpunb.client.driver import Driver
+from tpunb.client.notebook.current import in_use
+from tpunb.client.reserving import registry
+from tpunb.client.reserving.names import default_driver_name, slice_name
+from tpunb.client.slice import Slice
+from tpunb.clusters.resolve import resolve_target
+from tpunb.clusters.target import OnStage
+from tpunb.errors import ClusterError, TpunbError
+
+# The last %tpu_connect's failure. Until one succeeds, nothing falls back to another cluster.
+_failed_connect: list[tuple[str, TpunbError]] = []
+
+
+def cluster_in_use() -> Cluster:
+    if _failed_connect:
+        raise ClusterError(
+            "The last %tpu_connect failed, so no cluster is chosen.",
+            str(_failed_connect[0][1]),
+            "Run %tpu_connect again, or %tpu_connect local for the emulator.",
+        )
+    in_use.cluster = in_use.cluster or connect()
+    return in_use.cluster
+
+
+def chosen_target() -> str | None:
+    """Even one that failed, which is when a doctor is wanted."""
+    if _failed_connect:
+        return _failed_connect[0][0]
+    return in_use.cluster.name if in_use.cluster else None
+
+
+def switch_cluster(target: str, context: str | None = None) -> str:
+    if context:
+        target = f"{target} --context {shlex.quote(context)}"
+    try:
+        cluster = connect(target)
+    except TpunbError as error:
+        _failed_connect[:] = [(target, error)]
+        raise
+    _failed_connect.clear()
+    lines = [f"Connected to {cluster.name}."]
+    if link := cluster.dashboard_url():
+        lines.append(f"Ray's dashboard, while this kernel runs: {link}")
+    if cluster.name == "local":
+        lines = ["Using the emulator, which starts with the first %tpu_slice."]
+    if in_use.cluster is None or in_use.cluster.name != cluster.name:
+        if held := held_slice():
+            lines.append(
+                f"{held.name} is still held on {held.cluster_name}. "
+                f"Give it back with: %tpu_release {held.name}"
+            )
+        if in_use.cluster:
+            in_use.cluster.close()
+        in_use.cluster, in_use.slice, in_use.driver = cluster, None, None
+    return "\n".join(lines)
+
+
+def held_slice() -> Slice | None:
+    return in_use.slice if in_use.slice and in_use.slice.is_held() else None
+
+
+def reserve(*shape: str, name: str | None = None, **options: Any) -> Slice:
+    cluster = cluster_in_use()
+    if name is None and (held := held_slice()):
+        name = held.name  # never a second slice by accident
+    in_use.slice = cluster.reserve(*shape, name=name, **options)
+    return in_use.slice
+
+
+def use_driver(idle: str | None, env: list[str], on_stage: OnStage) -> tuple[Driver, bool]:
+    """Also whether this notebook has only now attached to it."""
+    known = in_use.driver
+    if known and known.has_ended:
+        in_use.driver = None
+        known.status()  # raises, saying when and why it went
+    if known and not idle and not env:
+        return known, False
+    driver = in_use.driver = cluster_in_use().driver(idle=idle, env=env, on_stage=on_stage)
+    for path in in_use.slice.synced if in_use.slice else ():
+        driver.sync(path)
+    return driver, known is None
+
+
+def release(name: str | None, force: bool = False, driver: bool = False) -> str:
+    """With no name, the notebook's slice, or its driver if that is all it has."""
+    if in_use.driver and name is None and (driver or in_use.slice is None):
+        ending, in_use.driver = in_use.driver, None
+        ending.release()
+        return f"Released {ending.name}."
+    name = name or (default_driver_name() if driver else None)
+    held = in_use.slice
+    if held and force and name is None:
+        name = held.name
+    elif held and not force and (name is None or slice_name(name) == held.name):
+        release_slice(held)
+        rest = " Its driver runs on until %tpu_release --driver." if in_use.driver else ""
+        return f"Released {held.name}.{rest}"
+    target = in_use.cluster.name if in_use.cluster else resolve_target(None).name
+    # After a kernel restart, the notebook's slice is still held under its default name.
+    if name is None and registry.find(target, slice_name(None)) is None:
+        return "This notebook holds no slice."
+    return release_by_name(slice_name(name), target, force)
+
+
+def release_slice(held: Slice) -> None:
+    held.release()
+    if in_use.slice is held:
+        in_use.slice = None
+
+
+def release_by_name(name: str, preferred_target: str, force: bool = False) -> str:
+    """Looks on the preferred cluster first, and then wherever else this user holds that name."""
+    targets = [record.target for record in registry.all_records() if record.name == name]
+    if preferred_target in targets or not targets:
+        targets = [preferred_target]
+    if len(targets) > 1:
+        raise ClusterError(
+            f"You hold a slice named {name} on {' and on '.join(targets)}.",
+            "Choose the cluster first.",
+        )
+    with connect(targets[0]) as cluster:
+        cluster.release(name, force=force)
+    return f"Released {name}."

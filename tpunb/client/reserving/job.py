@@ -1,0 +1,177 @@
+"""A slice's Ray job: submitting it, finding its driver, and learning why it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import io
+import secrets
+import shlex
+import time
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+import requests
+
+import tpunb
+from tpunb.client.reserving.registry import SliceRecord
+from tpunb.clusters.ray_api import RayApi
+from tpunb.clusters.slice_jobs import SliceJob, rekey_metadata
+from tpunb.clusters.target import Target
+from tpunb.errors import ClusterError, ReservationError, TpunbError
+from tpunb.protocol import join_address, wire
+
+Tick = Callable[[], None]
+
+_CLUSTER_SIDE = (
+    "__init__.py",
+    "errors.py",
+    "_util/*.py",
+    "driver/**/*.py",
+    "hardware/*.py",
+    "host/**/*.py",
+    "libraries/*.py",
+    "protocol/*.py",
+)
+_POLL_S = 0.1
+_START_S = 900  # as long as Ray lets a job be pending
+_END_S = 15
+_PROBE_S = 5
+
+
+@functools.cache
+def cluster_package() -> bytes:
+    """The cluster side as a zip. The same code gives the same bytes, so Ray caches it."""
+    root = Path(tpunb.__file__).parent
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(path for pattern in _CLUSTER_SIDE for path in root.glob(pattern)):
+            entry = zipfile.ZipInfo(path.relative_to(root.parent).as_posix())
+            archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def upload(api: RayApi, package: bytes) -> str:
+    return api.upload(f"_ray_pkg_{hashlib.sha256(package).hexdigest()[:16]}.zip", package)
+
+
+def submit(api: RayApi, job: SliceJob, secret: str, listed: bool = True) -> None:
+    uri = upload(api, cluster_package())
+    options = {
+        "job": job.job_id,
+        "owner": job.owner,
+        "name": job.name,
+        "shape": f"{job.shape.topology}:{job.shape.chip.name}" if job.shape else "",
+        "slices": job.slices,
+        "secret-sha256": wire.hash_secret(secret),
+    }
+    command = ["python", "-m", "tpunb.driver", *(f"--{k}={v}" for k, v in options.items())]
+    api.submit(
+        job.job_id, shlex.join(command), {"py_modules": [uri]}, job.metadata() if listed else {}
+    )
+
+
+def find_driver(target: Target, record: SliceRecord, tick: Tick) -> str:
+    """The base URL of the job's driver, once it listens."""
+    deadline = time.monotonic() + _START_S
+    while True:
+        if gone := why_gone(target, record):
+            raise gone
+        api = target.api()
+        if api and (listening := wire.find_listening(api.logs(record.job_id))):
+            return _reachable_url(target.driver_routes(*listening), record.job_id)
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"The job {record.job_id} did not start in {_START_S} s.",
+                "Ray's dashboard shows its state and its log.",
+            )
+        tick()
+        time.sleep(_POLL_S)
+
+
+def rekey(api: RayApi, record: SliceRecord, owner: str, tick: Tick) -> None:
+    """Gives a driver the record's secret. Being able to submit a job is the proof of trust."""
+    if not (path := wire.find_key_path(api.logs(record.job_id))):
+        raise ClusterError(f"The slice {record.name} is only just starting.", "Try again shortly.")
+    job_id = f"tpunb-rekey-{secrets.token_hex(6)}"
+    command = f"printf %s {wire.hash_secret(record.secret)} > {shlex.quote(path)}"
+    api.submit(job_id, command, {}, rekey_metadata(record.job_id, owner))
+    deadline = time.monotonic() + _START_S
+    while not wait_for_end(api, job_id, 0.25) and time.monotonic() < deadline:
+        tick()
+    if not (done := api.job(job_id)) or done.status != "SUCCEEDED":
+        raise ClusterError(f"The job that takes over {record.name} failed.", api.logs(job_id))
+
+
+def why_gone(target: Target, record: SliceRecord) -> TpunbError | None:
+    """None while the job lives."""
+    api = target.api()
+    job = api.job(record.job_id) if api else None
+    if api is None or job is None:
+        return ended_error(record, "the cluster has stopped or restarted")
+    if job.is_live:
+        return None
+    log = api.logs(record.job_id)
+    if ended := wire.find_ended(log):
+        return ended_error(record, ended.reason, ended.at)
+    if job.status == "STOPPED":
+        return ended_error(record, "its Ray job was stopped")
+    return ClusterError(
+        f"The driver of {record.name} died, and the slice went with it.",
+        *(job.message or log).strip().splitlines()[-8:],
+        "Run %tpu_slice to reserve again.",
+    )
+
+
+def ended_error(record: SliceRecord, reason: str, at: float | None = None) -> ReservationError:
+    when = time.strftime(" It went at %H:%M:%S on %a %d %b.", time.localtime(at)) if at else ""
+    return ReservationError(
+        f"The slice {record.name} is no longer held: {reason}.{when}",
+        f"Reserve again with: %tpu_slice {record.shape}"
+        if record.shape
+        else "The next %%tpu_driver cell starts a new one.",
+    )
+
+
+def wait_for_end(api: RayApi, job_id: str, wait_s: float = _END_S) -> bool:
+    deadline = time.monotonic() + wait_s
+    while (job := api.job(job_id)) and job.is_live:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_S / 2)
+    return True
+
+
+def stop(api: RayApi, job_id: str) -> None:
+    # Ray ignores a stop that arrives before the job's supervisor exists, so ask until it ends.
+    for _ in range(_END_S * 2):
+        api.stop(job_id)
+        if wait_for_end(api, job_id, 1):
+            return
+    raise ClusterError(
+        f"Ray has not stopped the job {job_id}, so its slice may still be held.",
+        "Stop it from Ray's dashboard, or try again.",
+    )
+
+
+def _reachable_url(routes: list[tuple[str, int]], job_id: str) -> str:
+    urls = [f"http://{join_address(host, port)}" for host, port in routes]
+    for url in urls:
+        # Without the secret, which must not go to whatever else listens there. Only this
+        # job's driver knows the path, and so says 401 rather than 404.
+        with contextlib.suppress(requests.RequestException), requests.Session() as session:
+            session.trust_env = False
+            answer = session.get(url + wire.channel_path(job_id, wire.CONTROL), timeout=_PROBE_S)
+            if answer.status_code == 401 and wire.VERSION_HEADER in answer.headers:
+                return url
+    ports = wire.DRIVER_PORTS
+    raise ClusterError(
+        f"Ray's dashboard answers, but the slice's driver does not, at {' or '.join(urls)}.",
+        f"The driver listens on the head, on one of the ports {ports[0]}-{ports[-1]}. Either:",
+        "1. Run the notebook inside the cluster's network, such as in a pod.",
+        f"2. Forward those ports beside the dashboard's. This driver took {routes[0][1]}:",
+        f"   kubectl port-forward HEAD_POD 8265 {routes[0][1]}",
+        "3. Open them to this machine in the firewall.",
+    )

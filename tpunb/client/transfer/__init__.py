@@ -1,0 +1,1 @@
+"""Push, pull, sync, fetch and packages, at the notebook's end."""

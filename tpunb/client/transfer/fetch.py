@@ -1,0 +1,83 @@
+"""Copies files from the hosts. One that differs between them comes back once for each."""
+
+from __future__ import annotations
+
+import filecmp
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import msgpack
+
+from tpunb._util.hostsets import name_hosts
+from tpunb._util.units import format_bytes
+from tpunb.client.transfer.stream import Transfer
+from tpunb.errors import TpunbError
+from tpunb.protocol import messages as m
+
+_BLOCK_BYTES = 4 << 20
+
+
+def fetch_files(
+    transfer: Transfer, pattern: str, hosts: Sequence[int], folder: Path, overwrite: bool
+) -> list[Path]:
+    request = m.BeginPull(parcel=transfer.id, kind="files", name=pattern, hosts=list(hosts))
+    versions: dict[str, dict[int, tuple[int, int, str]]] = {}
+    for host, data in transfer.ask(request).by_host.items():
+        for piece, (name, size, digest) in enumerate(msgpack.unpackb(data) if data else ()):
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise TpunbError(f"Host {host} named a file outside the folder: {name!r}.")
+            versions.setdefault(name, {})[host] = (piece, size, digest)
+    if not versions:
+        raise TpunbError(
+            f"No file matches {pattern!r} on {name_hosts(hosts)}.", "%tpu !ls shows what is there."
+        )
+    wanted = []
+    for name, by_host in versions.items():
+        differs = len({digest for *_, digest in by_host.values()}) > 1
+        for host, (piece, size, _) in list(by_host.items())[: None if differs else 1]:
+            wanted.append(
+                (host, piece, size, folder / (f"host-{host}/{name}" if differs else name))
+            )
+    try:
+        return _write(transfer, sorted(wanted), folder, overwrite)
+    except (ConnectionError, TimeoutError):
+        raise
+    except OSError as error:
+        raise TpunbError(
+            f"Cannot write {error.filename or folder}: {error.strerror}.",
+            "Choose a folder with --to.",
+        ) from None
+
+
+def _write(
+    transfer: Transfer, wanted: list[tuple[int, int, int, Path]], folder: Path, overwrite: bool
+) -> list[Path]:
+    total, pieces = sum(size for _, _, size, _ in wanted), dict[int, list[int]]()
+    for host, piece, _, _ in wanted:
+        pieces.setdefault(host, []).append(piece)
+    folder.mkdir(parents=True, exist_ok=True)
+    if total > (free := shutil.disk_usage(folder).free):
+        raise TpunbError(
+            f"The files take {format_bytes(total)}, and {folder} has {format_bytes(free)} free."
+        )
+    # They take their names only when all have arrived.
+    with tempfile.TemporaryDirectory(prefix=".tpunb-", dir=folder) as staging:
+        staged = {path: Path(staging, str(number)) for number, (*_, path) in enumerate(wanted)}
+        with transfer.download(pieces, total) as read_into:
+            for *_, size, path in wanted:
+                with staged[path].open("wb") as file:
+                    for start in range(0, size, _BLOCK_BYTES):
+                        read_into(block := bytearray(min(_BLOCK_BYTES, size - start)))
+                        file.write(block)
+        for path, copy in staged.items():
+            if not overwrite and path.exists() and not filecmp.cmp(path, copy, shallow=False):
+                raise TpunbError(
+                    f"{path} exists here and differs, so nothing was written.",
+                    "Add --overwrite, or choose another folder with --to.",
+                )
+        for path, copy in staged.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            copy.replace(path)
+    return list(staged)

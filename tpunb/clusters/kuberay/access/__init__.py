@@ -1,0 +1,1 @@
+"""Reaching Kubernetes, and through it the head."""

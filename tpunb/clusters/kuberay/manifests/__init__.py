@@ -1,0 +1,1 @@
+"""The RayClusters and RayJobs that tpunb writes."""

@@ -1,0 +1,193 @@
+"""A RayCluster for some shapes, and the least RBAC to use it. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from tpunb._util.units import MAX_DURATION_S
+from tpunb.clusters.kuberay.manifests.gcloud import placement_policy, setup_commands, shape_name
+from tpunb.clusters.kuberay.manifests.options import OWN_ACCOUNT, ClusterOptions
+from tpunb.clusters.kuberay.raycluster import (
+    ACCELERATOR_SELECTOR,
+    NEEDS_OPERATOR,
+    OLDEST_OPERATOR,
+    QUEUE_LABEL,
+    TOPOLOGY_SELECTOR,
+    TPU_RESOURCE,
+    Object,
+)
+from tpunb.hardware.inventory import GROUP_LABEL, POD_TYPE_LABEL, TOPOLOGY_LABEL
+from tpunb.hardware.shapes import Shape
+from tpunb.protocol import BUCKET_VARIABLE
+
+# Two heads, the autoscaler and a RayJob's submitter fit one e2-standard-8 beside GKE's own pods.
+_HEAD_REQUESTS = {"cpu": "2", "memory": "10Gi", "ephemeral-storage": "10Gi"}
+_HEAD_LIMITS = {"cpu": "4", "memory": "16Gi"}
+_HOST_DISK = "30Gi"  # for packages, logs and files; GKE's default boot disk leaves about 44
+# By default the autoscaler deletes a pod that has waited an hour, and with it its place in a queue.
+AUTOSCALER_ENV = {"RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S": str(MAX_DURATION_S)}
+_CPUS_PER_CHIP, _GIB_PER_CHIP = 6, 32  # below every TPU machine's own ratio
+
+# The verbs that connecting, scaling and explaining a wait take.
+LEAST_RBAC = {
+    "rayclusters.ray.io": ("get", "list", "patch"),
+    "pods": ("list",),
+    "events": ("list",),
+    "pods/portforward": ("get", "create"),
+}
+
+
+def manifest_text(shapes: Sequence[Shape], options: ClusterOptions) -> str:
+    return as_yaml(
+        setup_commands(shapes, options),
+        [*service_accounts(options), ray_cluster(shapes, options), *rbac(options)],
+    )
+
+
+def as_yaml(comments: Sequence[str], documents: Sequence[Object]) -> str:
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: Any) -> bool:
+            return True
+
+    text = yaml.dump_all(documents, Dumper=Dumper, sort_keys=False, explicit_start=True)
+    return "".join(f"# {line}".rstrip() + "\n" for line in comments) + text
+
+
+def ray_cluster(shapes: Sequence[Shape], options: ClusterOptions) -> Object:
+    metadata: Object = {"name": options.name, "namespace": options.namespace}
+    metadata["annotations"] = {NEEDS_OPERATOR: OLDEST_OPERATOR}
+    if options.queue:
+        metadata["labels"] = {QUEUE_LABEL: options.queue}
+        metadata["annotations"]["kueue.x-k8s.io/elastic-job"] = "true"  # or it may not autoscale
+    head = _pod("ray-head", _HEAD_REQUESTS, _HEAD_LIMITS, options)
+    return {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayCluster",
+        "metadata": metadata,
+        "spec": {
+            "rayVersion": options.ray_version,
+            "authOptions": {"mode": "token"},
+            "enableInTreeAutoscaling": True,
+            "autoscalerOptions": {
+                "version": "v2",
+                "idleTimeoutSeconds": options.idle_s,
+                "env": _as_env(AUTOSCALER_ENV),
+            },
+            "headGroupSpec": {"rayStartParams": {}, "template": {"spec": head}},
+            "workerGroupSpecs": [
+                _worker_group(shape, number, options)
+                for shape in dict.fromkeys(shapes)
+                for number in range(options.max_slices)
+            ],
+        },
+    }
+
+
+def service_accounts(options: ClusterOptions) -> list[Object]:
+    """One that the user named is theirs to make."""
+    metadata = {"name": OWN_ACCOUNT, "namespace": options.namespace}
+    account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}
+    return [account] if options.service_account == OWN_ACCOUNT else []
+
+
+def rbac(options: ClusterOptions) -> list[Object]:
+    metadata = {"name": f"{options.name}-user", "namespace": options.namespace}
+    rules = [
+        {
+            "apiGroups": [name.partition(".")[2]],
+            "resources": [name.partition(".")[0]],
+            "verbs": list(verbs),
+        }
+        for name, verbs in LEAST_RBAC.items()
+    ]
+    rules.append(
+        {
+            "apiGroups": [""],
+            "resources": ["secrets"],
+            "resourceNames": [options.name],
+            "verbs": ["get"],
+        }
+    )
+    group = "rbac.authorization.k8s.io"
+    role = {"apiVersion": f"{group}/v1", "kind": "Role", "metadata": metadata, "rules": rules}
+    binding = {
+        "apiVersion": f"{group}/v1",
+        "kind": "RoleBinding",
+        "metadata": metadata,
+        "roleRef": {"apiGroup": group, "kind": "Role", "name": metadata["name"]},
+        "subjects": [{"apiGroup": group, "kind": "User", "name": options.user}],
+    }
+    return [role, binding] if options.user else [role]
+
+
+def _pod(container: str, requests: Object, limits: Object, options: ClusterOptions) -> Object:
+    return {
+        **({"serviceAccountName": options.service_account} if options.service_account else {}),
+        "restartPolicy": "Never",  # the v2 autoscaler takes a pod for one Ray node
+        "containers": [
+            {
+                "name": container,
+                "image": options.image,
+                "resources": {"requests": requests, "limits": limits},
+                **({"env": _as_env({BUCKET_VARIABLE: options.bucket})} if options.bucket else {}),
+            }
+        ],
+    }
+
+
+def accelerator_resource(shape: Shape) -> str:
+    """Train's workers ask for it, and the autoscaler knows of it only from a group's resources."""
+    return f"accelerator_type:{shape.chip.ray_accelerator_type}"
+
+
+def _as_env(values: dict[str, str]) -> list[Object]:
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def _worker_group(shape: Shape, number: int, options: ClusterOptions) -> Object:
+    """One slice. Within a group, slices' names are reused and the autoscaler can overshoot."""
+    chips, name = shape.chips_per_host, shape_name(shape) + f"-n{number + 1}" * (number > 0)
+    # No CPU or memory limit: the pod has its machine to itself, and JAX should use all of it.
+    resources = {
+        "cpu": str(_CPUS_PER_CHIP * chips),
+        "memory": f"{_GIB_PER_CHIP * chips}Gi",
+        "ephemeral-storage": _HOST_DISK,
+        TPU_RESOURCE: str(chips),
+    }
+    pod = _pod("ray-worker", resources, {TPU_RESOURCE: str(chips)}, options)
+    # A restart's snapshot goes here. KubeRay's own volume would stop at the memory request.
+    pod["volumes"] = [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
+    pod["containers"][0]["volumeMounts"] = [{"name": "shared-memory", "mountPath": "/dev/shm"}]
+    capacity = {
+        "gke-spot": options.spot and "true",
+        "gke-flex-start": options.flex_start and "true",
+        "reservation-name": options.reservation,
+        "placement-policy-name": placement_policy(shape),
+    }
+    pod["nodeSelector"] = {
+        ACCELERATOR_SELECTOR: shape.gke_accelerator,
+        TOPOLOGY_SELECTOR: shape.topology,
+        **{f"cloud.google.com/{name}": value for name, value in capacity.items() if value},
+    }
+    return {
+        "groupName": name,
+        "replicas": 0,
+        "minReplicas": 0,
+        "maxReplicas": 1,
+        "numOfHosts": shape.hosts,
+        # The autoscaler matches pending demand against these, before any node exists.
+        "labels": {
+            POD_TYPE_LABEL: shape.ray_pod_type,
+            TOPOLOGY_LABEL: shape.topology,
+            "ray.io/accelerator-type": shape.chip.ray_accelerator_type,
+            GROUP_LABEL: name,
+        },
+        # Unequal amounts break the autoscaler's ties. It would deal one slice's hosts out among
+        # alike groups, and round each share down to no slice.
+        "resources": {accelerator_resource(shape): str(number + 1)},
+        "rayStartParams": {},
+        "template": {"spec": pod},
+    }

@@ -1,0 +1,106 @@
+"""The commands that prepare a Google Cloud project for a RayCluster. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tpunb.clusters.kuberay.manifests.options import ClusterOptions
+from tpunb.hardware.shapes import Shape
+
+# Storage libraries look the bucket up before they write to it, which the second role allows.
+_BUCKET_ROLES = ("roles/storage.objectUser", "roles/storage.legacyBucketReader")
+
+
+def setup_commands(shapes: Sequence[Shape], options: ClusterOptions) -> list[str]:
+    lines = [
+        "Once, with CLUSTER, LOCATION and ZONE set. The Ray add-on brings the TPU webhook:",
+        "  gcloud container clusters update $CLUSTER --location $LOCATION "
+        "--update-addons=RayOperator=ENABLED",
+        *(_bucket_commands(options.bucket, options) if options.bucket else []),
+        "Node pools that scale from zero. A slice of several hosts needs a pool of its own:",
+    ]
+    for shape in dict.fromkeys(shapes):
+        lines += [f"  {line}" for line in _node_pools(shape, options)]
+    if options.queue:
+        lines.append(
+            "Kueue needs its ElasticJobsViaWorkloadSlices feature for a cluster that scales."
+        )
+    if not options.user:
+        role = f"{options.name}-user"
+        lines += [
+            "Let someone use it:",
+            f"  kubectl -n {options.namespace} create rolebinding {role} --role {role} "
+            "--user EMAIL",
+        ]
+    return [*lines, f"Then, in a notebook: %tpu_connect {options.namespace}/{options.name}"]
+
+
+def bucket_grants(bucket: str, namespace: str, account: str) -> list[str]:
+    member = (
+        "principal://iam.googleapis.com/projects/$PROJECT_NUMBER/locations/global/"
+        f"workloadIdentityPools/$PROJECT.svc.id.goog/subject/ns/{namespace}/sa/{account}"
+    )
+    return [
+        "PROJECT_NUMBER=$(gcloud projects describe $PROJECT --format 'value(projectNumber)')",
+        *(
+            f"gcloud storage buckets add-iam-policy-binding {_root(bucket)} --role {role} "
+            f"--member {member}"
+            for role in _BUCKET_ROLES
+        ),
+    ]
+
+
+def _bucket_commands(bucket: str, options: ClusterOptions) -> list[str]:
+    commands = [
+        "gcloud container clusters update $CLUSTER --location $LOCATION "
+        "--workload-pool $PROJECT.svc.id.goog",
+        "gcloud container node-pools update default-pool --cluster $CLUSTER --location $LOCATION "
+        "--workload-metadata GKE_METADATA",
+        f"gcloud storage buckets create {_root(bucket)} --location $LOCATION "
+        "--uniform-bucket-level-access",
+        *bucket_grants(bucket, options.namespace, str(options.service_account)),
+    ]
+    return [
+        "The bucket, with PROJECT set. Skip the first two if the cluster has Workload Identity:",
+        *(f"  {command}" for command in commands),
+    ]
+
+
+def _root(bucket: str) -> str:
+    return "/".join(bucket.split("/")[:3])
+
+
+def shape_name(shape: Shape) -> str:
+    return f"{shape.chip.name}-{shape.topology}"
+
+
+def placement_policy(shape: Shape) -> str | None:
+    return f"tpunb-{shape_name(shape)}" if shape.chip.name == "v7x" and shape.hosts > 1 else None
+
+
+def _node_pools(shape: Shape, options: ClusterOptions) -> list[str]:
+    lines, flags = [], [f"--machine-type {shape.machine_type()}"]
+    if policy := placement_policy(shape):
+        lines.append(
+            f"gcloud compute resource-policies create workload-policy {policy} --region $LOCATION "
+            f"--type HIGH_THROUGHPUT --accelerator-topology {shape.topology}"
+        )
+        flags.append(f"--placement-policy {policy}")
+    elif shape.hosts > 1:
+        flags.append(f"--tpu-topology {shape.topology}")
+    most_nodes = shape.hosts if shape.hosts > 1 else options.max_slices
+    flags.append(f"--num-nodes 0 --enable-autoscaling --min-nodes 0 --max-nodes {most_nodes}")
+    if options.bucket:
+        flags.append("--workload-metadata GKE_METADATA")
+    if options.spot:
+        flags.append("--spot")
+    if options.flex_start:
+        flags.append("--flex-start --reservation-affinity none --no-enable-autorepair")
+    if options.reservation:
+        flags.append(f"--reservation-affinity specific --reservation {options.reservation}")
+    for number in range(options.max_slices if shape.hosts > 1 else 1):
+        lines.append(
+            f"gcloud container node-pools create {shape_name(shape)}-{number} --cluster $CLUSTER "
+            f"--location $LOCATION --node-locations $ZONE {' '.join(flags)}"
+        )
+    return lines

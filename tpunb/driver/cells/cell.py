@@ -1,0 +1,165 @@
+"""One cell, from sending it to the hosts until they finish or can go no further."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from tpunb._util.hostsets import group_hosts, host_ranges, name_hosts
+from tpunb.driver.hosts.pool import Hosts
+from tpunb.driver.lockstep.stopping import Stopping
+from tpunb.driver.output.merge import PATIENCE_S
+from tpunb.driver.output.overflow import OutputLimit
+from tpunb.driver.output.transcript import Transcript, without_addresses
+from tpunb.protocol import host_events as events
+from tpunb.protocol.host_calls import Interrupt, StartCell
+from tpunb.protocol.messages import Finished, Note, Output, Piece, Raised, Run
+from tpunb.protocol.reports import describe_errors, describe_stacks
+
+_TICK_S = 0.05
+_SLOW_S = 5
+
+
+class Cell:
+    def __init__(
+        self,
+        number: int,
+        request: Run,
+        indices: list[int],
+        hosts: Hosts,
+        transcript: Transcript,
+        limit: OutputLimit,
+        publish: Callable[[Output | Finished], None],
+    ) -> None:
+        self.number, self.request = number, request
+        self.running = set(indices)
+        self.is_stalled = False  # its Stop has not worked, and its client has been told
+        self._indices, self._hosts = indices, hosts
+        self._transcript, self._limit, self._publish = transcript, limit, publish
+        self._errors: dict[int, events.Raised] = {}
+        self._stop_points: dict[int, str] = {}
+        self._stopped_by: Literal["interrupt", "timeout"] | None = None
+        self._stopping: Stopping | None = None
+        self._progress_at = self._first_finish = self._stopped_at = math.inf
+        self._give_up_at = math.inf
+        self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._said: set[str] = set()  # every host sends its own copy of a note
+        self._status = ""
+        self._stacks: asyncio.Task[dict[int, str]] | None = None
+
+    async def run(self) -> Finished:
+        request = self.request
+        hosts, label = host_ranges(self._indices), request.label or f"Cell {self.number}"
+        self._hosts.start_cell(
+            self._indices,
+            StartCell(request.code, self.number, hosts, label, request.first_line, request.profile),
+        )
+        timeout_at = time.monotonic() + (request.timeout_s or math.inf)
+        while True:
+            await asyncio.wait([self._over], timeout=_TICK_S)
+            now = time.monotonic()
+            if self._over.done() or now >= self._give_up_at:
+                return self._finish(now)
+            if now >= timeout_at and not self._stopped_by:
+                self.stop("timeout")
+            self.show(self._limit.apply(self._transcript.drain(now)) + self._status_change(now))
+            if self._stopping and not self.is_stalled and self._stopping.is_stalled(now):
+                self.is_stalled = True  # the cell goes on, and still stops at the common step
+                self._publish(self._outcome())
+
+    def show(self, pieces: list[Piece]) -> None:
+        if pieces:
+            self._publish(Output(pieces=pieces))
+
+    def note(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.show([Note(text=text)])
+
+    def receive(self, host: int, event: events.Event) -> None:
+        now = self._progress_at = time.monotonic()
+        if isinstance(event, events.CellDone):
+            self.running.discard(host)
+            self._transcript.finish(host, now)
+            self._first_finish = min(self._first_finish, now)
+            if event.error:
+                self._errors[host] = event.error
+            if event.stop_point:
+                self._stop_points[host] = event.stop_point
+            if not self.running and not self._over.done():
+                self._over.set_result(None)
+        elif isinstance(event, events.Output):
+            self._transcript.add(host, event, now)
+
+    def stop(self, why: Literal["interrupt", "timeout"]) -> None:
+        if self._over.done():
+            return
+        self._stopped_by, self.is_stalled = self._stopped_by or why, False
+        if self._stopping:
+            self._stopping.force()
+        else:
+            self._stopped_at = time.monotonic()
+            self._stopping = Stopping(self._hosts, self.number, self.running)
+
+    def abort(self, grace_s: float = 0) -> None:
+        """Interrupts the hosts, and ends the cell whether or not they stop."""
+        if self._give_up_at == math.inf:
+            self._hosts.tell(Interrupt(self.number), self.running)
+        self._give_up_at = min(self._give_up_at, time.monotonic() + grace_s)
+
+    def _finish(self, now: float) -> Finished:
+        self._over.cancel()
+        if self._stopping:
+            self._stopping.close()
+        for host in self.running:
+            self._transcript.finish(host, now)
+        pieces = self._limit.apply(self._transcript.drain(now))
+        self.show(pieces + self._transcript.closing_notes() + self._limit.closing_notes())
+        return self._outcome()
+
+    def _outcome(self) -> Finished:
+        return Finished(
+            hosts=self._indices,
+            errors=self._grouped_errors(),
+            stopped_by=self._stopped_by,
+            stop_points=group_hosts(self._stop_points),
+            still_running=sorted(self.running),
+            overflow_path=str(self._limit.path) if self._limit.path else None,
+        )
+
+    def _grouped_errors(self) -> list[Raised]:
+        groups: dict[tuple[str, ...], Raised] = {}
+        for host, error in sorted(self._errors.items()):
+            first = Raised(
+                hosts=[], name=error.name, message=error.message, traceback=error.traceback
+            )
+            key = (error.name, without_addresses(error.message), without_addresses(error.traceback))
+            groups.setdefault(key, first).hosts.append(host)
+        return list(groups.values())
+
+    def _status_change(self, now: float) -> list[Piece]:
+        status, self._status = self._status, self._describe_wait(now)
+        return [Note(text=self._status, lasting=False)] if self._status != status else []
+
+    def _describe_wait(self, now: float) -> str:
+        running = name_hosts(self.running)
+        if silent := self.running.intersection(self._hosts.silent):
+            return f"No answer comes from {name_hosts(silent)}: it is frozen, swamped or cut off."
+        if self._stopping:
+            return self._stopping.describe() if now - self._stopped_at > PATIENCE_S else ""
+        if self._errors and now - self._first_finish > PATIENCE_S:
+            said = f"{describe_errors(self._grouped_errors())}\nStill waiting for {running}."
+        elif now - self._first_finish > _SLOW_S:
+            said = f"Waiting for {running}; the rest have finished."
+        else:
+            return ""
+        if now - self._progress_at < _SLOW_S:
+            self._stacks = None
+            return said
+        # The notebook's kernel is busy with this cell, so it could not run %tpu_stacks.
+        self._stacks = self._stacks or asyncio.create_task(self._hosts.stacks(self.running))
+        stacks = describe_stacks(self._stacks.result()) if self._stacks.done() else ""
+        return f"{said} No progress: nothing printed or launched for {_SLOW_S} s.\n{stacks}".strip()

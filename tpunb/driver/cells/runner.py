@@ -1,0 +1,160 @@
+"""Runs code on the kernels, and tells the gate what that leaves them in."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from tpunb._util.hostsets import name_hosts, parse_hosts
+from tpunb.driver.cells.cell import Cell
+from tpunb.driver.cells.remarks import Remarks
+from tpunb.driver.gate import Gate
+from tpunb.driver.hosts.pool import Hosts
+from tpunb.driver.lockstep.ledgers import Ledgers
+from tpunb.driver.output.overflow import OutputLimit, OverflowFolder
+from tpunb.driver.output.transcript import DisplayIds, Transcript
+from tpunb.driver.state import Event, State
+from tpunb.errors import CellError, OutOfStepError, TpunbError
+from tpunb.protocol import host_events as events
+from tpunb.protocol.host_calls import Call, R, ReadLibtpuErrors
+from tpunb.protocol.messages import Finished, Output, Raised, Run
+from tpunb.protocol.reports import without_interrupts
+
+_UNWIND_S = 1.5  # for hosts that are out of step to run their `finally` blocks
+
+
+class CellRunner:
+    def __init__(self, hosts: Hosts, gate: Gate) -> None:
+        self._hosts, self._gate = hosts, gate
+        self._numbers = itertools.count(1)
+        self._checking: asyncio.Task[None] | None = None
+        self.remarks = Remarks()
+        self.overflow = OverflowFolder()
+        self.cell: Cell | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """The kernels are new."""
+        self.queue_may_drain = True
+        self.ledgers = Ledgers(self._hosts, self._gate)
+        self.last_code = ""
+        self.names: dict[int, list[str]] = {}  # each host's variables, in case it is lost
+        self.raised_on: list[int] = []
+        self._halted: set[int] = set()
+        self._unfinished: set[int] = set()  # still in a cell that was given up on
+        self._callbacks: Counter[int] = Counter()  # how many each host has yet to end
+        self._display_ids = DisplayIds()
+        self.remarks.reset()
+        for host in self._hosts.by_index:
+            for warning in host.report.warnings:
+                self.remarks.warn(warning)
+
+    @property
+    def busy(self) -> set[int]:
+        """The hosts that may yet launch something."""
+        return {*(self.cell.running if self.cell else self._unfinished), *+self._callbacks}
+
+    async def run(self, request: Run, publish: Callable[[Output | Finished], None]) -> Finished:
+        count = len(self._hosts.by_index)
+        indices = parse_hosts("all" if request.hosts is None else request.hosts, count)
+        number = next(self._numbers)
+        transcript = Transcript(indices, self._display_ids)
+        limit = OutputLimit(self.overflow, number, len(indices))
+        cell = self.cell = Cell(number, request, indices, self._hosts, transcript, limit, publish)
+        self.last_code, self.queue_may_drain = request.code, True
+        self.remarks.show_in(cell)
+        with self._gate.between(Event.CELL_BEGAN, Event.CELL_ENDED):
+            try:
+                return await self._judge(cell, await cell.run())
+            finally:
+                self.cell, self._unfinished = None, set(cell.running)
+                self._note_stall()
+
+    async def run_callback(self, call: Call[R], indices: Sequence[int]) -> list[R | TpunbError]:
+        """Code outside a cell. Its hosts count as busy until their ledgers are known."""
+        ledgers, callbacks = self.ledgers, self._callbacks
+
+        async def run_on(index: int) -> R | TpunbError:
+            [answer] = await self._hosts.try_ask(call, [index])
+            await ledgers.refresh([index])
+            callbacks[index] -= 1
+            return answer
+
+        callbacks.update(indices)
+        self._gate.apply(Event.CALLBACK_BEGAN)
+        answers = await asyncio.gather(*map(run_on, indices))
+        if not self.cell:
+            await self._check_between_cells()
+        if not +self._callbacks:
+            self._gate.apply(Event.CALLBACKS_ENDED)
+        return answers
+
+    def receive(self, host: int, event: events.Event) -> None:
+        cell = self.cell if self.cell and host in self.cell.running else None
+        if isinstance(event, events.Note):
+            (self.cell.note if self.cell else self.remarks.keep_note)(event.text)
+        elif cell:
+            cell.receive(host, event)
+        elif isinstance(event, events.Output):
+            self.remarks.keep_output(host, event)
+        if isinstance(event, events.Launched | events.CellDone) and event.ledger:
+            self.ledgers.note(host, event.ledger)
+        if isinstance(event, events.CellDone):
+            self._unfinished.discard(host)
+            if event.names is not None:
+                self.names[host] = event.names
+            if event.error and event.error.has_halted:
+                self._halt(host)
+            if State.STUCK in self._gate:
+                self._note_stall()
+
+    def watch(self) -> None:
+        """Ends a wait for a launch that will never come. Call it now and then."""
+        self._note_stall()
+        if self.ledgers.has_changed and self.ledgers.mismatches(self.busy):
+            if self.cell:
+                self.cell.abort(_UNWIND_S)
+            else:
+                self._checking = asyncio.create_task(self._check_between_cells())
+
+    async def _judge(self, cell: Cell, finished: Finished) -> Finished:
+        errors: list[Raised] = without_interrupts(finished.errors)
+        self.raised_on = sorted(host for error in errors or finished.errors for host in error.hosts)
+        if State.HOST_LOST in self._gate:
+            raise self._gate.cause(State.HOST_LOST)
+        if self._halted:
+            [log] = await self._hosts.try_ask(ReadLibtpuErrors(), [min(self._halted)], wait_s=5)
+            cell.note(f"{self._gate.cause(State.HALTED)}\n{log}".strip())
+        await self.ledgers.check(self.busy, errors)
+        return finished
+
+    async def _check_between_cells(self) -> None:
+        with contextlib.suppress(OutOfStepError):  # the next cell is told
+            await self.ledgers.check(self.busy, [])
+
+    def _note_stall(self) -> None:
+        cell = self.cell
+        if stuck := (cell.running if cell and cell.is_stalled else self._unfinished):
+            cause = CellError(
+                f"An earlier cell is still running on {name_hosts(stuck)}.",
+                "%tpu_stacks shows where. %tpu_wait joins it, and Stop there interrupts it. "
+                "%tpu_restart ends it, and keeps the variables.",
+            )
+            self._gate.apply(Event.STOP_STALLED, cause)
+        elif State.STUCK in self._gate:
+            self._gate.apply(Event.STALL_ENDED)
+
+    def _halt(self, host: int) -> None:
+        self._halted.add(host)
+        self.queue_may_drain = False
+        cause = CellError(
+            f"A TPU core on {name_hosts(self._halted)} has halted, and runs nothing more until "
+            "%tpu_restart, which keeps the variables that can still be read. "
+            "%tpu_fetch $TPU_LOG_DIR copies libtpu's logs here."
+        )
+        self._gate.apply(Event.CORE_HALTED, cause)
+        if self.cell:
+            self.cell.abort(_UNWIND_S)  # the others would wait for it in a collective

@@ -1,0 +1,1 @@
+"""Talking to the hosts, and their kernels' lives."""

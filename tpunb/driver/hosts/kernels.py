@@ -1,0 +1,132 @@
+"""The slice's kernels: starting them, hearing from them, and what is measured meanwhile."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable
+
+from tpunb._util import fallback
+from tpunb._util.hostsets import name_hosts
+from tpunb.driver.cells.runner import CellRunner
+from tpunb.driver.gate import Gate
+from tpunb.driver.hosts.packages import Packages
+from tpunb.driver.hosts.pool import Actors, Hosts, OnStage
+from tpunb.driver.hosts.startup_settings import StartupSettings
+from tpunb.driver.metrics.recorder import Recorder
+from tpunb.driver.metrics.sampling import keep_sampling
+from tpunb.driver.state import Action, Event, State
+from tpunb.errors import ClusterError, HostLostError
+from tpunb.host.startup import OWNER_VARIABLE
+from tpunb.protocol import host_calls as calls
+from tpunb.protocol import host_events as events
+from tpunb.protocol import messages as m
+
+_log = logging.getLogger(__name__)
+_ANSWER_S = 5
+
+
+class Kernels:
+    def __init__(
+        self,
+        actors: Actors,
+        owner: str,
+        on_stage: OnStage,
+        on_activity: Callable[[], None],
+        on_comm: Callable[[m.Comm], None],
+    ) -> None:
+        self.on_stage, self._on_activity, self._on_comm = on_stage, on_activity, on_comm
+        self._sampling: asyncio.Task[None] | None = None
+        self._silent: list[int] = []
+        self.gate = Gate()
+        self.hosts = Hosts(actors, self._on_event)
+        self.runner = CellRunner(self.hosts, self.gate)
+        self.recorder = Recorder([])
+        self.packages = Packages(self.hosts, on_stage)
+        self.comm_keys: dict[str, str] = {}  # by host 0's id: what every host calls that widget
+        self.env = {OWNER_VARIABLE: owner}
+        self.settings = StartupSettings()
+        self.starts = 0
+        fallback.warn_through(self.runner.remarks.warn)
+
+    async def start(self, install: m.Install | None = None) -> None:
+        if await self.hosts.actors.fill(self.on_stage):
+            await self.packages.repeat(self.env)
+        if install:
+            await self.packages.install(install, self.env)
+        await self.hosts.start(lambda host: {**self.env, **self.settings.of(host)}, self.on_stage)
+        self.settings.accept()
+        self.runner.reset()
+        self.comm_keys.clear()
+        self.starts += 1
+        self.gate.apply(Event.KERNELS_STARTED)
+        if self._sampling is None and self.hosts.actors.has_chips:
+            self.recorder = Recorder([host.info for host in self.hosts.by_index])
+            self._sampling = asyncio.create_task(keep_sampling(self.hosts, self.recorder))
+        self.recorder.forget_launches()
+
+    async def set_env(self, changed: dict[str, str]) -> None:
+        await self.gate.admit(Action.SET_ENV)
+        await self.hosts.try_ask(calls.SetEnv(changed), wait_s=_ANSWER_S)
+
+    async def install(self, request: m.Install) -> m.Installed:
+        await self.gate.admit(Action.INSTALL, lambda _: self.on_stage("Waiting for its turn", ""))
+        with self.gate.between(Event.INSTALL_BEGAN, Event.INSTALL_ENDED):
+            pins, modules = await self.packages.install(request, self.env)
+            answers = await self.hosts.try_ask(calls.UsePackages(modules), wait_s=_ANSWER_S)
+        stale = {name for answer in answers if isinstance(answer, list) for name in answer}
+        return m.Installed(pins=pins, stale=sorted(stale))
+
+    def tick(self) -> None:
+        self.hosts.tick()
+        self.runner.watch()
+        silent, before = self.hosts.silent, self._silent
+        self._silent = silent
+        if silent and (State.RESTARTING in self.gate or State.INSTALLING in self.gate):
+            self.on_stage("Waiting for an answer", f"none comes from {name_hosts(silent)}")
+        if silent and (silent != before or State.UNRESPONSIVE not in self.gate):
+            cause = ClusterError(
+                f"No answer comes from {name_hosts(silent)}: it is frozen, swamped or cut off.",
+                "It may come back. %tpu_stacks and %tpu_logs say more, and %tpu_restart --clear "
+                "replaces its kernel.",
+            )
+            self.gate.apply(Event.HOST_FELL_SILENT, cause)
+        elif before and not silent:
+            self.gate.apply(Event.HOSTS_ANSWERED)
+
+    async def close(self) -> None:
+        if self._sampling:
+            self._sampling.cancel()
+        await self.hosts.stop()  # before the groups go, so the next holder finds the chips free
+        await self.hosts.try_ask(calls.DiscardSnapshot(), wait_s=_ANSWER_S)
+        self.hosts.actors.release()
+        self.runner.overflow.remove()
+
+    def _on_event(self, host: int, event: events.Event) -> None:
+        self._on_activity()
+        match event:
+            case events.Setting(name, value):
+                self.settings.note(host, name, value)
+            case events.Comm(kind, key, content, buffers):
+                if key:
+                    self.comm_keys[json.loads(content)["comm_id"]] = key
+                self._on_comm(m.Comm(kind=kind, content=content, buffers=buffers))
+            case events.Died(how, last_output):
+                self._lose(host, how, last_output)
+            case _:
+                if isinstance(event, events.Launched):
+                    self.recorder.note_launches(host, event.times)
+                self.runner.receive(host, event)
+
+    def _lose(self, host: int, how: str, last_output: str) -> None:
+        _log.warning("The kernel on host %d %s.", host, how)
+        quoted = "".join(f"\n| {line}" for line in last_output.splitlines())
+        cause = HostLostError(
+            f"The kernel on host {host} {how}.",
+            f"Its last output:{quoted}" if quoted else "",
+            "The slice is still held. Run %tpu_restart for fresh kernels on it.",
+        )
+        self.gate.apply(Event.HOST_DIED, cause)
+        if self.runner.cell:
+            self.runner.cell.abort()

@@ -1,0 +1,51 @@
+"""Installs the same packages on every host, or on none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tpunb.driver.hosts.pool import Hosts, OnStage
+from tpunb.errors import TpunbError
+from tpunb.protocol import host_calls as calls
+from tpunb.protocol import messages as m
+
+
+class Packages:
+    def __init__(self, hosts: Hosts, on_stage: OnStage) -> None:
+        self._hosts, self._on_stage = hosts, on_stage
+        self._done: list[tuple[m.Install, list[str]]] = []
+
+    def has(self, request: m.Install) -> bool:
+        return any(request == earlier for earlier, _ in self._done)
+
+    async def install(
+        self, request: m.Install, env: Mapping[str, str]
+    ) -> tuple[list[str], list[str]]:
+        """The versions that it installed, and the modules in them."""
+        if not self._hosts.actors.links:
+            raise TpunbError("Nothing was installed: the slice has no hosts.", "Run %tpu_restart.")
+        self._on_stage("Resolving the packages", "")
+        try:
+            arguments = [*request.options, *request.sources, *request.requirements]
+            pins = await self._hosts.actors.links[0].ask(calls.ResolvePackages(arguments, env))
+            modules = await self._install(request, pins, env)
+        except TpunbError as error:
+            raise TpunbError(f"Nothing was installed. {error}") from None
+        finally:
+            await self._hosts.try_ask(calls.AbandonPackages(), wait_s=5)
+        self._done.append((request, pins))
+        return pins, modules
+
+    async def repeat(self, env: Mapping[str, str]) -> None:
+        """On new hosts, after one was lost."""
+        for request, pins in self._done:
+            await self._install(request, pins, env)
+
+    async def _install(
+        self, request: m.Install, pins: list[str], env: Mapping[str, str]
+    ) -> list[str]:
+        if not pins:
+            return []
+        self._on_stage("Installing on every host", ", ".join(pins)[:200])
+        await self._hosts.ask(calls.StagePackages([*request.sources, *pins], env))
+        return (await self._hosts.ask(calls.CommitPackages()))[0]

@@ -1,0 +1,1 @@
+"""Comparing the hosts' ledgers, and stopping them at one step."""

@@ -1,0 +1,75 @@
+"""Brings a cell's hosts to a stop at the same step, and says how that is going."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from tpunb._util.hostsets import name_hosts
+from tpunb.driver.hosts.pool import Hosts
+from tpunb.driver.lockstep.stop_plan import choose_target
+from tpunb.errors import TpunbError
+from tpunb.protocol.host_calls import GetPosition, Interrupt, Position, StopAt
+
+STALLED_S = 5
+_LOOK_S = 0.25
+_LOOPING_S = 1  # a cell that has launched this recently is taken to be in a loop
+_LOOP_OVER_S = 2
+
+
+class Stopping:
+    def __init__(self, hosts: Hosts, cell: int, running: set[int]) -> None:
+        self._hosts, self._cell, self._running = hosts, cell, running
+        self._all = sorted(running)
+        self._progress_at, self._patience_s = time.monotonic(), float(STALLED_S)
+        self._behind = 0
+        self._is_forced = False
+        self._task = asyncio.create_task(self._stop_together())
+
+    def force(self) -> None:
+        """A plain interrupt, wherever each host is."""
+        self._task.cancel()
+        self._is_forced, self._behind = True, 0
+        self._progress_at, self._patience_s = time.monotonic(), STALLED_S
+        self._hosts.tell(Interrupt(self._cell), self._running)
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    def is_stalled(self, now: float) -> bool:
+        return now - self._progress_at > self._patience_s
+
+    def describe(self) -> str:
+        text = f"Stopping: waiting for {name_hosts(self._running)}"
+        if self._behind:
+            text += f", with {self._behind:,} to launch before the common step"
+        return text + ("." if self._is_forced else ". Stop again to interrupt at once.")
+
+    async def _stop_together(self) -> None:
+        target = await self._aim(_LOOPING_S)
+        counts: list[int] = []
+        while target:
+            await asyncio.sleep(_LOOK_S)
+            positions = await self._ask(GetPosition())
+            clocks = [position.clocks[target[0]] for position in positions]
+            any_stopped = any(position.has_stopped for position in positions)
+            if counts != (counts := [clock.count for clock in clocks]):
+                self._progress_at = time.monotonic()
+            self._behind = max(0, target[1] - min(counts))
+            self._patience_s = max(STALLED_S, *(2.5 * clock.usual_pause_s for clock in clocks))
+            is_level = len(set(counts)) == 1
+            if is_level and not any_stopped and all(c.has_stopped(_LOOP_OVER_S) for c in clocks):
+                target = await self._aim(_LOOP_OVER_S)
+        self.force()
+
+    async def _aim(self, least_s: float) -> tuple[int, int] | None:
+        positions = await self._ask(GetPosition(hold=True))
+        if target := choose_target(positions, least_s):
+            self._hosts.tell(StopAt(*target), self._all)
+        return target
+
+    async def _ask(self, call: GetPosition) -> list[Position]:
+        try:
+            return await self._hosts.ask(call, self._all)
+        except TpunbError:
+            raise asyncio.CancelledError from None  # a host has died, which ends the cell

@@ -1,0 +1,1 @@
+"""The chips' history, and what stands out in it."""

@@ -1,0 +1,1 @@
+"""Merging the hosts' output, within limits."""

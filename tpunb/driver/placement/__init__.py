@@ -1,0 +1,1 @@
+"""Choosing and holding slices, and placing an actor on each host. Only this needs Ray."""

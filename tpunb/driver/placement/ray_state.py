@@ -1,0 +1,39 @@
+"""The cluster's nodes and who uses their chips. The one private Ray name on the head is here."""
+
+from __future__ import annotations
+
+import ray
+
+from tpunb._util.fallback import or_warn
+from tpunb.hardware.inventory import OTHER_WORK, Node, holder_of_group, uses_tpus
+
+
+def live_nodes(ignore_groups: frozenset[str] = frozenset()) -> list[Node]:
+    holders = {
+        node_id: holder_of_group(group["name"])
+        for group in ray.util.placement_group_table().values()
+        if group["state"] != "REMOVED" and group["name"] not in ignore_groups
+        for index, node_id in group["bundles_to_node_id"].items()
+        if uses_tpus(group["bundles"][index])
+    }
+    available = _available_resources()
+    nodes = []
+    for node in ray.nodes():
+        if node["Alive"]:
+            node_id, tpus = node["NodeID"], int(node["Resources"].get("TPU", 0))
+            # A node that has only just joined has yet to report what is available.
+            in_use = node_id in available and available[node_id].get("TPU", 0) < tpus
+            holder = holders.get(node_id, OTHER_WORK if in_use else None)
+            nodes.append(Node(node_id, node["NodeManagerAddress"], node["Labels"], tpus, holder))
+    return nodes
+
+
+def _available_resources() -> dict[str, dict[str, float]]:
+    with or_warn(
+        "With this Ray, tpunb sees who holds chips only through placement groups, so it may "
+        "wait for a slice that a plain task is using while another is free."
+    ):
+        from ray._private.state import available_resources_per_node
+
+        return dict(available_resources_per_node())
+    return {}

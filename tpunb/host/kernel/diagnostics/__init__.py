@@ -1,0 +1,1 @@
+"""Looking into a kernel: completion, the debugger, memory and traces."""

@@ -1,0 +1,22 @@
+"""Tells the user's own code from installed code, by its file."""
+
+from __future__ import annotations
+
+import sysconfig
+from pathlib import Path
+
+STANDARD_LIBRARY = "the standard library"
+_STANDARD_FOLDER = sysconfig.get_path("stdlib")
+_OWN_FOLDER = str(Path(__file__).parents[3])
+
+
+def library_of(filename: str) -> str | None:
+    """The installed package that a file belongs to; None for the user's own code."""
+    if filename.startswith(_OWN_FOLDER):
+        return "tpunb"
+    for folder in ("site-packages", "dist-packages"):
+        if f"/{folder}/" in filename:
+            return filename.rpartition(f"/{folder}/")[2].split("/")[0].removesuffix(".py")
+    if filename.startswith((_STANDARD_FOLDER, "<frozen ")):
+        return STANDARD_LIBRARY
+    return None

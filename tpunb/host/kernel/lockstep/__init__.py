@@ -1,0 +1,1 @@
+"""Seeing launches, and stopping between steps."""

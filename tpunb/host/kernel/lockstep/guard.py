@@ -1,0 +1,96 @@
+"""This host's part in stopping together: say how far it is, wait, and stop at the agreed launch."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from tpunb.host.kernel.lockstep.interrupts import Interrupts
+from tpunb.host.kernel.lockstep.ledger import Ledger
+from tpunb.host.kernel.lockstep.programs import Program
+from tpunb.protocol import host_calls as calls
+from tpunb.protocol.host_events import LedgerSummary
+
+_TIMED_LAUNCHES = 64
+
+
+class _Clock:
+    """Counts one kind of launch in the current cell."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.times: deque[float] = deque(maxlen=_TIMED_LAUNCHES)
+
+    def describe(self) -> calls.Clock:
+        count, times = self.count, list(self.times)
+        pauses = sorted(later - earlier for earlier, later in pairwise(times))
+        usual = pauses[-2] if pauses[1:] else 0.0  # the longest is often a compile
+        return calls.Clock(count, time.monotonic() - times[-1] if times else 0.0, usual)
+
+
+class Guard:
+    """It has two clocks: programs with collectives, and the cell's other cross-host programs."""
+
+    def __init__(self, ledger: Ledger, interrupts: Interrupts) -> None:
+        self.ledger, self._interrupts = ledger, interrupts
+        self.counted_threads = {threading.get_ident()}
+        self._may_go = threading.Event()
+        self.begin_cell("")
+
+    def begin_cell(self, hosts: str) -> None:
+        self._hosts, self._clocks = hosts, (_Clock(), _Clock())
+        self._is_alone = hosts.isdecimal()
+        self.end_cell()
+
+    def end_cell(self) -> None:
+        self._is_stopping = False
+        self._target: tuple[_Clock, int] | None = None
+        self._may_go.set()
+
+    def on_launch(self, program: Program | None, outputs: Sequence[Any]) -> None:
+        # Another thread's launches have no fixed place among the cell's.
+        if threading.get_ident() not in self.counted_threads:
+            self.ledger.record(None, outputs)
+            return
+        self.ledger.record(program, outputs)
+        if program and program.hosts == self._hosts:
+            clock = self._clocks[not program.communicates]
+        elif self._is_alone:
+            clock = self._clocks[1]
+        else:
+            return
+        clock.count += 1
+        clock.times.append(time.monotonic())
+        if self._is_stopping:
+            self._may_go.wait()
+            due = self._target and self._target[0] is clock and clock.count >= self._target[1]
+            if due and not self._interrupts.stopped_at:
+                self._interrupts.stop_points.stop_after_iteration(sys._getframe())
+
+    def position(self, call: calls.GetPosition) -> calls.Position:
+        if call.hold:
+            self._may_go.clear()
+            self._is_stopping = True
+        clocks = [clock.describe() for clock in self._clocks]
+        return calls.Position(clocks, self._interrupts.stopped_at is not None)
+
+    def stop_at(self, call: calls.StopAt) -> None:
+        self._target = (self._clocks[call.clock], call.count)
+        self._may_go.set()
+
+    def interrupt(self, call: calls.Interrupt) -> None:
+        self._interrupts.stop(call.cell)
+        self._target = None
+        self._may_go.set()
+
+    def summary(self, call: calls.GetLedger) -> LedgerSummary:
+        return self.ledger.summary()
+
+    def launches(self, call: calls.GetLaunches) -> list[tuple[int, int, str]]:
+        entries = self.ledger.after(call.hosts, call.after)
+        return [(entry.count, entry.digest, entry.program.label) for entry in entries]

@@ -1,0 +1,1 @@
+"""What a cell shows, on its way to the actor."""

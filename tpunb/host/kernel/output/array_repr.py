@@ -1,0 +1,49 @@
+"""How a sharded array is shown. It reads only the array's description, so it launches nothing."""
+
+from __future__ import annotations
+
+import html
+import math
+from typing import Any
+
+import jax
+from IPython.core.interactiveshell import InteractiveShell
+
+from tpunb._util.units import format_bytes, plural
+from tpunb.host.kernel.output import array_map
+from tpunb.host.kernel.snapshot import array_store
+
+
+def describe_sharded_arrays(shell: InteractiveShell, chip_of: dict[int, int]) -> None:
+    assert shell.display_formatter is not None
+    formatters = shell.display_formatter.formatters
+    array_type = array_store.plain_array_type()  # jax.Array is not among its bases
+
+    def as_html(array: Any) -> str | None:
+        if array.is_deleted() or array.sharding.is_fully_replicated:
+            return None
+        text = html.escape(formatters["text/plain"](array))
+        return f"<pre>{text}</pre>{array_map.draw(array, chip_of)}"
+
+    formatters["text/plain"].for_type(array_type, _print_array)
+    formatters["text/html"].for_type(array_type, as_html)
+
+
+def _print_array(array: Any, printer: Any, _cycle: bool) -> None:
+    if array.is_deleted() or array.sharding.is_fully_replicated:
+        printer.text(repr(array))
+        return
+    sharding = array.sharding
+    shard = sharding.shard_shape(array.shape)
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        mesh = ", ".join(f"{axis}={size}" for axis, size in sharding.mesh.shape.items())
+        layout = f"P({', '.join(map(repr, sharding.spec))}) over mesh({mesh})"
+    else:
+        layout = repr(sharding)
+    size = format_bytes(math.prod(shard) * array.dtype.itemsize)
+    with printer.group(6, "Array(", ")"):
+        printer.text(f"shape={array.shape}, dtype={array.dtype},")
+        printer.breakable()
+        printer.text(f"sharding={layout},")
+        printer.breakable()
+        printer.text(f"{shard} = {size} per device on {plural(len(sharding.device_set), 'device')}")

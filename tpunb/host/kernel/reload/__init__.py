@@ -1,0 +1,1 @@
+"""Applying edits of synced code."""

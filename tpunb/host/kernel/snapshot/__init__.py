@@ -1,0 +1,1 @@
+"""Carrying variables over a restart."""

@@ -1,0 +1,145 @@
+"""This host's shards of JAX arrays, and large NumPy arrays, in one file, with no collective."""
+
+from __future__ import annotations
+
+import functools
+import time
+from dataclasses import dataclass
+from typing import IO, Any
+
+import jax
+import numpy as np
+
+from tpunb.host.kernel.snapshot import array_internals
+from tpunb.protocol.arrays import as_bytes
+
+_LARGE_BYTES = 1 << 20
+
+
+@dataclass
+class StoredArray:
+    shape: tuple[int, ...]
+    dtype: Any
+    offsets: list[int]  # one for each local shard
+    sharding: Any = None  # None for NumPy
+    devices: tuple[Any, ...] = ()
+    weak_type: bool = False
+    committed: bool = True
+    layout: Any = None
+
+
+def is_storable(value: object) -> bool:
+    if type(value) is np.ndarray:
+        return (
+            value.nbytes >= _LARGE_BYTES and value.flags.c_contiguous and not value.dtype.hasobject
+        )
+    return type(value) is plain_array_type()
+
+
+@functools.cache
+def plain_array_type() -> type:
+    return type(jax.device_put(0))
+
+
+def is_unreduced(array: Any) -> bool:
+    """Its shards are addends, so those with one index still differ."""
+    return bool(getattr(getattr(array.sharding, "spec", None), "unreduced", None))
+
+
+def to_numpy(shard: Any) -> np.ndarray:
+    """JAX would keep the copy for as long as the array lives, so this reads through another."""
+    return np.asarray(
+        jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
+    )
+
+
+def is_computing(array: Any) -> bool:
+    try:
+        return not array.is_ready()
+    except jax.errors.JaxRuntimeError:  # it was donated, perhaps just now
+        return False
+
+
+def unreadable(array: Any, deadline: float, first_unsound: float) -> str | None:
+    """Why its values cannot be had. Reading one that never becomes ready would hang."""
+    if getattr(array, "tpunb_serial", 0) >= first_unsound:
+        return "it was made after the hosts went out of step"
+    if array.is_deleted():
+        return "it was donated or deleted"
+    while is_computing(array):
+        if time.monotonic() > deadline:
+            return "it is still being computed"
+        time.sleep(0.01)
+    try:
+        array.block_until_ready()
+    except jax.errors.JaxRuntimeError:
+        return "its computation failed"
+    return None
+
+
+def stored_bytes(array: Any) -> int:
+    if type(array) is np.ndarray:
+        return int(array.nbytes)
+    return sum({_content(array, s): s.data.nbytes for s in array.addressable_shards}.values())
+
+
+def write(file: IO[bytes], array: Any) -> StoredArray:
+    if type(array) is np.ndarray:
+        return StoredArray(array.shape, array.dtype, [_append(file, array)])
+    shards, offsets = array.addressable_shards, dict[str, int]()
+    for shard in shards:
+        if (content := _content(array, shard)) not in offsets:  # replicas are written once
+            offsets[content] = _append(file, to_numpy(shard.data))
+    return StoredArray(
+        array.shape,
+        array.dtype,
+        [offsets[_content(array, shard)] for shard in shards],
+        array.sharding,
+        tuple(shard.device for shard in shards),
+        array.weak_type,
+        array.committed,
+        _layout_of(shards[0].data) if shards else None,
+    )
+
+
+def read(file: IO[bytes], stored: StoredArray) -> Any:
+    sharding = stored.sharding
+    if sharding is None:
+        return _take(file, stored.offsets[0], stored.shape, stored.dtype)
+    shards = []
+    for offset, device in zip(stored.offsets, stored.devices, strict=True):
+        place = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+        values = _take(file, offset, sharding.shard_shape(stored.shape), stored.dtype)
+        shard = jax.device_put(values, place)
+        if _layout_of(shard) != stored.layout:
+            shard = jax.device_put(shard, type(shard.format)(stored.layout, place))
+        shards.append(shard)
+    array = jax.make_array_from_single_device_arrays(
+        stored.shape, sharding, shards, dtype=stored.dtype
+    )
+    if stored.weak_type or not stored.committed:
+        return array_internals.with_flags(array, shards, stored.weak_type, stored.committed)
+    return array
+
+
+def _content(array: Any, shard: Any) -> str:
+    """The same for shards that hold the same values."""
+    return str(shard.device if is_unreduced(array) else shard.index)
+
+
+def _layout_of(shard: Any) -> Any:
+    placed = shard.format
+    return placed.layout if hasattr(placed, "layout") else placed.device_local_layout  # JAX 0.6
+
+
+def _append(file: IO[bytes], array: np.ndarray) -> int:
+    offset = file.tell()
+    file.write(as_bytes(array))
+    return offset
+
+
+def _take(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    array = np.empty(shape, dtype)
+    file.seek(offset)
+    file.readinto(as_bytes(array))  # type: ignore[attr-defined]
+    return array

@@ -1,0 +1,115 @@
+"""Pickles a kernel's variables so that they come back as if they had never left."""
+
+from __future__ import annotations
+
+import importlib
+import pickle
+import pkgutil
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from tpunb.host.kernel.diagnostics.code_origin import library_of
+from tpunb.host.kernel.snapshot import array_internals, array_store, registrations
+from tpunb.host.kernel.snapshot.salvage import Salvage
+from tpunb.protocol import objects
+from tpunb.protocol.functions import reduce_function
+from tpunb.protocol.objects import Side
+
+
+def dumps(
+    value: Any, side: Side, store: Callable[[Any], Any], check: Callable[[Any], None] | None = None
+) -> bytes:
+    """`store` takes each array, and returns what stands for it. `check` sees every object."""
+
+    def outside(item: Any) -> Any:
+        if check:
+            check(item)
+        if type(item) is dict and _is_module_scope(item):
+            return "scope", item["__name__"]
+        if isinstance(item, jax.Device):
+            return "device", (item.platform, item.id)
+        return ("array", store(item)) if array_store.is_storable(item) else None
+
+    return objects.dumps(value, side, outside, _reduce)
+
+
+def loads(
+    data: bytes, side: Side, fetch: Callable[[Any], Any], base: Any = pickle.Unpickler
+) -> Any:
+    def inside(reference: Any) -> Any:
+        kind, key = reference
+        if kind == "device":
+            return next(device for device in jax.devices(key[0]) if device.id == key[1])
+        return fetch(key) if kind == "array" else vars(importlib.import_module(key))
+
+    with registrations.unpickling():
+        return objects.loads(data, side, inside, base)
+
+
+def load_variables(
+    data: bytes, side: Side, fetch: Callable[[Any], Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Those that come back whole, still sharing what they shared, and why the rest do not."""
+    try:
+        return loads(data, side, fetch), {}
+    except Exception:
+        salvage = Salvage()
+    variables, failures = loads(data, side, fetch, salvage.unpickler), {}
+    for name, value in list(variables.items()):
+        try:
+            dumps(value, side, id, salvage.check)
+        except Exception as error:
+            failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            del variables[name]
+    return variables, failures
+
+
+def _reduce(item: Any, as_usual: Callable[[], Any]) -> Any:
+    if reference := _wrapper_in_users_module(item):
+        return pkgutil.resolve_name, (reference,)
+    if isinstance(item, jax.Array) and jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key):
+        return _make_key, (jax.random.key_data(item), str(jax.random.key_impl(item)))
+    if isinstance(item, jax.Array) and array_store.is_unreduced(item):
+        return array_internals.reduce_unreduced(item)
+    reduced = as_usual()
+    is_copied = isinstance(item, types.FunctionType) and reduced is not NotImplemented
+    if is_copied and _is_module_scope(item.__globals__):
+        # Copied globals would miss edits, and jax.checkpoint's cannot be pickled.
+        return reduce_function(item)
+    if isinstance(item, type) and item.__module__ == "__main__" and len(reduced) == 6:
+        make, arguments, state, _, _, set_state = reduced
+        return make, arguments, (set_state, state, registrations.of(item)), None, None, _fill_class
+    return reduced
+
+
+def _is_module_scope(scope: dict[Any, Any]) -> bool:
+    name, file = scope.get("__name__"), scope.get("__file__")
+    if not (isinstance(name, str) and isinstance(file, str)):
+        return False
+    return getattr(sys.modules.get(name), "__dict__", None) is scope
+
+
+def _wrapper_in_users_module(item: Any) -> str | None:
+    """Such as a jitted function. It must come back as its module's own, for edits to find it."""
+    fields = getattr(item, "__dict__", {}) if callable(item) else {}
+    if "__wrapped__" not in fields:
+        return None
+    module, name = str(fields.get("__module__")), str(fields.get("__qualname__"))
+    scope = getattr(sys.modules.get(module), "__dict__", {})
+    if scope.get(name) is not item or not _is_module_scope(scope) or library_of(scope["__file__"]):
+        return None
+    return f"{module}:{name}"
+
+
+def _fill_class(cls: type, whole: tuple[Any, Any, Any]) -> None:
+    set_state, state, registered = whole
+    set_state(cls, state)
+    registrations.repeat(cls, *registered)
+
+
+def _make_key(data: Any, impl: str) -> Any:
+    return jax.random.wrap_key_data(data, impl=impl)

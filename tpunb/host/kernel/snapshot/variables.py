@@ -1,0 +1,164 @@
+"""Saves a kernel's variables for the next one. It runs beside a cell, so a hung host can too."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import math
+import os
+import pickle
+import time
+import types
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpunb.errors import TpunbError
+from tpunb.host.kernel.lockstep.ledger import Ledger
+from tpunb.host.kernel.reload.reloader import Reloader
+from tpunb.host.kernel.shell import HostShell
+from tpunb.host.kernel.snapshot import array_store, pickling, registrations
+from tpunb.host.kernel.snapshot.folder import SnapshotFolder
+from tpunb.host.kernel.snapshot.process_state import ProcessState
+from tpunb.host.startup import is_emulated
+from tpunb.host.workspace import Workspace
+from tpunb.protocol import host_calls as calls
+from tpunb.protocol.objects import Side
+
+_DRAIN_S = 30  # for arrays that the ledger has not dated, which may never be ready
+_FROM_BAD_CELL = "the cell that went out of step set it, so it may be wrong"
+
+
+class _NotKept(Exception):
+    pass
+
+
+class VariableSnapshot:
+    def __init__(self, shell: HostShell, ledger: Ledger, reloader: Reloader) -> None:
+        self._shell, self._ledger, self._reloader = shell, ledger, reloader
+        sharers = jax.process_count() if is_emulated(os.environ) else 1
+        self._workspace = Workspace.of_this_kernel()
+        self._folder = SnapshotFolder(self._workspace, sharers)
+        self._side = Side(shell.user_ns, "ray.cloudpickle")  # on every host, whatever its image
+        self._process_state = ProcessState(shell)
+        self._surveyed: dict[str, Any] = {}
+        self._mesh: Any = None
+        registrations.watch()
+        if hasattr(jax.sharding, "get_mesh"):
+            shell.events.register("post_execute", self._note_mesh)
+
+    def count_queued(self, call: calls.CountQueued) -> int:
+        first_unsound = self._ledger.first_after(call.in_step_until)
+        return sum(
+            getattr(array, "tpunb_serial", math.inf) < first_unsound
+            and array_store.is_computing(array)
+            for array in jax.live_arrays()
+        )
+
+    def survey(self, call: calls.SurveyVariables) -> dict[str, str | None]:
+        first_unsound = self._ledger.first_after(call.in_step_until)
+        deadline = time.monotonic() + _DRAIN_S
+        suspects = _names_set_by(self._shell.transform_cell(call.suspect_code))
+
+        def check(is_suspect: bool, array: Any) -> None:
+            if isinstance(array, jax.Array):
+                if reason := array_store.unreadable(array, deadline, first_unsound):
+                    raise _NotKept(reason)
+                if is_suspect and not hasattr(array, "tpunb_serial"):
+                    raise _NotKept(_FROM_BAD_CELL)
+
+        reasons: dict[str, str | None] = {}
+        self._surveyed = self._shell.variables()
+        for name, value in self._surveyed.items():
+            reasons[name] = None
+            try:
+                pickling.dumps(value, self._side, functools.partial(check, name in suspects))
+                if name in suspects and _holds_host_numbers(value):
+                    reasons[name] = _FROM_BAD_CELL
+            except _NotKept as reason:
+                reasons[name] = str(reason)
+            except Exception as error:
+                reasons[name] = (str(error).splitlines() or [type(error).__name__])[0][:120]
+        return reasons
+
+    def save(self, call: calls.SaveVariables) -> None:
+        kept = {n: value for n, value in self._surveyed.items() if n not in call.leave_out}
+        self._surveyed = {}
+        self._workspace.discard_snapshot()
+        self._write(kept)
+        self._workspace.keep_snapshot()
+
+    def load(self, call: calls.LoadVariables) -> dict[str, str] | None:
+        folder, side = self._folder.find(), self._side
+        if not (folder / "variables").exists():
+            return None
+        saved = pickle.loads((folder / "variables").read_bytes())
+        if saved["process_index"] != jax.process_index():
+            raise TpunbError("The hosts came back in another order.")
+        self._process_state.restore(saved["process"])
+        self._reloader.imported |= saved["imported"]
+        with (folder / "arrays").open("rb") as file:
+            table = pickling.loads(saved["table"], side, int)
+            fetch = functools.cache(lambda number: array_store.read(file, table[number]))
+            variables, failures = pickling.load_variables(saved["variables"], side, fetch)
+        side.namespace.update(variables)
+        self._process_state.restore_random(saved["process"])
+        if saved["mesh"]:
+            mesh = pickling.loads(saved["mesh"], side, int)
+            self._shell.kernel.io_loop.add_callback(jax.set_mesh, mesh)  # it is set by thread
+        return failures
+
+    def forget(self, call: calls.ForgetVariables) -> None:
+        self._surveyed = {}
+        for name in call.names:
+            self._side.namespace.pop(name, None)
+
+    def _note_mesh(self) -> None:
+        """Only the cells' own thread can see what jax.set_mesh set."""
+        mesh = jax.sharding.get_mesh()
+        self._mesh = None if mesh.empty else mesh
+
+    def _write(self, kept: dict[str, Any]) -> None:
+        arrays: dict[int, tuple[int, Any]] = {}
+
+        def dumps(value: Any) -> bytes:
+            def store(array: Any) -> int:
+                return arrays.setdefault(id(array), (len(arrays), array))[0]
+
+            return pickling.dumps(value, self._side, store)
+
+        modules = [value for value in kept.values() if isinstance(value, types.ModuleType)]
+        saved = {
+            "process_index": jax.process_index(),
+            "process": self._process_state.capture({module.__name__ for module in modules}),
+            "imported": self._reloader.imported,
+            "mesh": self._mesh and dumps(self._mesh),
+            "variables": (together := dumps(kept)),  # one pickle keeps what they share
+        }
+        needed = sum(array_store.stored_bytes(array) for _, array in arrays.values())
+        folder = self._folder.create(needed + len(together))
+        with (folder / "arrays").open("wb") as file:
+            saved["table"] = dumps([array_store.write(file, array) for _, array in arrays.values()])
+        (folder / "variables").write_bytes(pickle.dumps(saved))
+
+
+def _names_set_by(code: str) -> set[str]:
+    """Assigned, or changed in place as by `losses.append(x)`."""
+    names = set()
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse(code)):
+            changed = node.func if isinstance(node, ast.Call) else node
+            if isinstance(getattr(node, "ctx", None), ast.Store) or (
+                changed is not node and isinstance(changed, ast.Attribute)
+            ):
+                while isinstance(changed, ast.Attribute | ast.Subscript):
+                    changed = changed.value
+                names.add(getattr(changed, "id", ""))
+    return names
+
+
+def _holds_host_numbers(value: Any) -> bool:
+    """Such as `float(loss)`. Unlike a JAX array, it does not say when it was made."""
+    return any(isinstance(leaf, float | np.ndarray | np.inexact) for leaf in jax.tree.leaves(value))

@@ -1,0 +1,1 @@
+"""Starting JAX, or Ray, in a new kernel."""

@@ -1,0 +1,66 @@
+"""Joins this process to the slice's JAX job."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import socket
+import time
+from typing import Any
+
+import jax
+
+from tpunb.host.kernel.startup import gloo
+from tpunb.host.startup import is_emulated
+from tpunb.protocol import join_address
+from tpunb.protocol.host_calls import DeviceReport, KernelPlan
+
+
+def start_jax(plan: KernelPlan) -> DeviceReport:
+    options: dict[str, Any] = {}
+    if is_emulated(os.environ):
+        gloo.set_up(plan.address)
+        # On a TPU the runtime sets each device's slice_index.
+        takes_partition = (
+            "partition_index" in inspect.signature(jax.distributed.initialize).parameters
+        )
+        options["partition_index" if takes_partition else "slice_index"] = plan.slice_index
+    if "jax_enable_preemption_service" in jax.config.values:
+        jax.config.update("jax_enable_preemption_service", False)  # it swallows SIGTERM
+    if plan.rank != 0:
+        _wait_for_listener(plan.coordinator)
+    coordinator = join_address(*plan.coordinator)
+    jax.distributed.initialize(
+        coordinator_address=coordinator,
+        coordinator_bind_address=coordinator,  # the default is every interface
+        num_processes=plan.process_count,
+        process_id=plan.rank,
+        cluster_detection_method="deactivate",  # detection asks cloud metadata servers
+        **options,
+    )
+    # Pasted scripts start with the one and end with the other. tpunb owns both.
+    jax.distributed.initialize = jax.distributed.shutdown = _managed_by_tpunb
+
+    devices = sorted(jax.local_devices(), key=lambda device: device.id)
+    return DeviceReport(
+        process_index=jax.process_index(),
+        platform=devices[0].platform,
+        device_count=jax.device_count(),
+        local_device_ids=[device.id for device in devices],
+        local_coords=[list(device.coords) for device in devices if hasattr(device, "coords")],
+        jax_version=jax.__version__,
+    )
+
+
+def _wait_for_listener(address: tuple[str, int], patience_s: float = 10) -> None:
+    """JAX would wait too, but sleeps a second or more after each refused connection."""
+    deadline = time.monotonic() + patience_s
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection(address, patience_s):
+            return
+        time.sleep(0.02)
+
+
+def _managed_by_tpunb(*_: Any, **__: Any) -> None:
+    """Does nothing: tpunb starts distributed JAX with the slice, and ends it on release."""

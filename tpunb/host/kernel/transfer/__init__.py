@@ -1,0 +1,1 @@
+"""Push, pull, sync and fetch, at the kernel's end."""

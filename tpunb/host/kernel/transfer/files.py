@@ -1,0 +1,93 @@
+"""Sync and fetch, at the kernel's end."""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from tpunb.errors import TpunbError
+from tpunb.host.kernel.reload.reloader import Reloader
+from tpunb.host.kernel.transfer.streams import Streams
+from tpunb.host.workspace import Workspace
+from tpunb.protocol import host_calls as calls
+
+_MOST_FETCHED_FILES = 100_000
+
+
+class Files:
+    def __init__(self, workspace: Workspace, streams: Streams, reloader: Reloader) -> None:
+        self._workspace, self._streams, self._reloader = workspace, streams, reloader
+
+    def stage(self, call: calls.StageFiles) -> None:
+        self._streams.held[call.key] = self._streams.arrived(call.key)
+
+    def commit(self, call: calls.CommitFiles) -> None:
+        """The header lists every file of one synced folder, and which of them follow."""
+        header, *contents = self._streams.held.pop(call.key)
+        source, import_root, digests, sent = msgpack.unpackb(header)
+        work, before = self._workspace.work, self._workspace.synced().get(source, {})
+        known = before.get("digests", {})
+        for name in known.keys() - digests.keys():
+            self._change(work / name, None)
+        for name, data in zip(sent, contents, strict=True):
+            if known.get(name) != digests[name] or not (work / name).exists():
+                self._change(work / name, data)
+                (work / name).chmod(0o755 if digests[name].endswith("x") else 0o644)
+        self._workspace.note_synced(source, {"import_root": import_root, "digests": digests})
+        self._workspace.extend_path()
+
+    def open(self, call: calls.OpenFiles) -> bytes | None:
+        pattern = os.path.expandvars(os.path.expanduser(call.pattern))
+        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+        paths: dict[Path, Path] = {}
+        for match in map(Path, sorted(matches)):
+            # A relative path keeps its folders; any other starts at its last part.
+            is_below = not match.is_absolute() and ".." not in match.parts
+            name = (
+                match
+                if is_below
+                else Path(os.path.abspath(match)).relative_to(Path(os.path.abspath(match)).parent)
+            )
+            for path in match.rglob("*") if match.is_dir() else [match]:
+                if path.is_file():
+                    paths[path.absolute()] = name / path.relative_to(match)
+                if len(paths) > _MOST_FETCHED_FILES:
+                    raise TpunbError(
+                        f"That is over {_MOST_FETCHED_FILES:,} files.", "Fetch an archive."
+                    )
+        pieces = self._streams.held[call.key] = [(str(path), path.stat().st_size) for path in paths]
+        listing = [
+            [name.as_posix(), size, _digest(path) if call.compare else ""]
+            for name, (path, size) in zip(paths.values(), pieces, strict=True)
+        ]
+        return bytes(msgpack.packb(listing)) if listing else None
+
+    def _change(self, path: Path, data: Any) -> None:
+        if path.suffix == ".py":
+            # Python would trust its cache after an edit of the same length in the same second.
+            Path(importlib.util.cache_from_source(str(path))).unlink(missing_ok=True)
+        self._reloader.note_change(path)
+        if data is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+            return
+        path.unlink(missing_ok=True)
+        for folder in [path.parent / "__pycache__", *path.parents]:
+            if folder == self._workspace.work or (folder.exists() and any(folder.iterdir())):
+                break
+            if folder.exists():
+                folder.rmdir()  # or Python would import it as an empty package
+
+
+def _digest(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

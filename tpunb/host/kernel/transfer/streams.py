@@ -1,0 +1,99 @@
+"""Bytes to and from the driver, each transfer over a socket of its own.
+
+Through Ray they would be copied several times; here they land in the arrays that keep them.
+"""
+
+from __future__ import annotations
+
+import hmac
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+import numpy as np
+
+from tpunb._util.memory import check_room
+from tpunb.errors import TpunbError
+from tpunb.protocol import host_calls as calls
+
+_PATIENCE_S = 600  # a large transfer's hosts are served one after another
+
+
+class Streams:
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._listeners: dict[str, socket.socket] = {}
+        self._arrivals: dict[str, Future[list[np.ndarray]]] = {}
+        self.held: dict[str, Any] = {}  # whatever a transfer needs between calls
+
+    def expect(self, call: calls.ExpectBytes) -> int:
+        check_room(sum(call.sizes) * call.hosts_on_machine, "the host")
+
+        def receive(connection: socket.socket) -> list[np.ndarray]:
+            buffers = [np.empty(size, np.uint8) for size in call.sizes]
+            with connection.makefile("rb") as stream:
+                if any(stream.readinto(buffer.data) != buffer.size for buffer in buffers):
+                    raise TpunbError("The transfer was cut short.")
+            return buffers
+
+        return self._listen(call.key, receive)
+
+    def arrived(self, transfer: str) -> list[np.ndarray]:
+        return self._arrivals.pop(transfer).result()
+
+    def offer(self, call: calls.SendPieces) -> int:
+        """A piece is a buffer, or a file and its size."""
+        pieces = [self.held[call.key][number] for number in call.numbers]
+
+        def send(connection: socket.socket) -> list[np.ndarray]:
+            for piece in pieces:
+                if not isinstance(piece, tuple):
+                    connection.sendall(piece)
+                elif piece[1]:
+                    with Path(piece[0]).open("rb") as file:
+                        if connection.sendfile(file, count=piece[1]) != piece[1]:
+                            break
+            return []
+
+        return self._listen(call.key, send)
+
+    def drop(self, call: calls.DropTransfer) -> None:
+        self.held.pop(call.key, None)
+        self._arrivals.pop(call.key, None)
+        if listener := self._listeners.pop(call.key, None):
+            listener.close()
+
+    def _listen(self, transfer: str, work: Callable[[socket.socket], Sequence[Any]]) -> int:
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        listener = self._listeners[transfer] = socket.create_server(
+            (self._address, 0), family=family
+        )
+        listener.settimeout(1)
+        outcome = self._arrivals[transfer] = Future()
+
+        def serve() -> None:
+            try:
+                with listener, _admit(listener, transfer.encode()) as connection:
+                    outcome.set_result(list(work(connection)))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        Thread(target=serve, name="tpunb-transfer", daemon=True).start()
+        return int(listener.getsockname()[1])
+
+
+def _admit(listener: socket.socket, password: bytes) -> socket.socket:
+    """A transfer's id is random, and known only to the slice's holder and its driver."""
+    for _ in range(_PATIENCE_S):
+        try:
+            connection = listener.accept()[0]
+        except TimeoutError:
+            continue
+        connection.settimeout(None)
+        if hmac.compare_digest(connection.recv(len(password), socket.MSG_WAITALL), password):
+            return connection
+        connection.close()
+    raise TpunbError("The driver never came for the transfer.")

@@ -1,0 +1,1 @@
+"""Each magic parses its line and calls the client."""

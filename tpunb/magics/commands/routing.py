@@ -1,0 +1,96 @@
+"""`%tpu_auto` and `%%local`: which side a plain cell runs on."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+
+from tpunb.client.notebook.arguments import LineParser
+from tpunb.client.notebook.current import current
+
+_AUTO = LineParser("%tpu_auto", "on|off")
+_AUTO.add_argument("state", nargs="?", type=str.lower, choices=["on", "off"])
+_LOCAL = re.compile(r"\A(\s*)%%local[ \t]*$", re.MULTILINE)
+_OURS = re.compile(
+    r"^\s*(%%?tpu|%(load|reload|unload)_ext\s+tpunb|(import|from)\s+tpunb\b)|\btpunb\.current\(",
+    re.MULTILINE,
+)
+_PIP = re.compile(r"^([ \t]*)[%!]pip3?\s+install\b", re.MULTILINE)
+
+
+def goes_to_slice(cell: str) -> bool:
+    """Whether %tpu_auto sends it there."""
+    return bool(cell.strip()) and not _LOCAL.match(cell) and not _OURS.search(cell)
+
+
+@magics_class
+class RoutingMagics(Magics):
+    shell: InteractiveShell
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self.is_auto = False
+        self._depth = 0  # a magic such as %time transforms its own code, which stays where it is
+        shell.input_transformers_cleanup.insert(0, self._route)
+        shell.events.register("pre_run_cell", self._enter)
+        shell.events.register("post_run_cell", self._leave)
+
+    @line_magic
+    def tpu_auto(self, line: str) -> None:
+        """%tpu_auto [on|off]
+
+        Choose where plain cells run. Bare, it says where they do.
+
+        on   On the slice. A cell stays here if it starts with %%local, has one of tpunb's magics,
+             imports tpunb or calls tpunb.current(). A cell of %pip install lines becomes %tpu_pip.
+        off  Here, in the notebook's own kernel.
+
+        Example:
+            %tpu_auto on
+        """
+        if state := _AUTO.parse(line).state:
+            self.is_auto = state == "on" and bool(current())
+        print(
+            "Plain cells run on the slice; %%local keeps one here."
+            if self.is_auto
+            else "Plain cells run here."
+        )
+
+    @cell_magic
+    def local(self, line: str, cell: str) -> None:
+        """%%local
+
+        Run the cell in the notebook's own kernel, even with %tpu_auto on.
+
+        Example:
+            %%local
+            print("This runs once, in the notebook.")
+        """
+        LineParser("%%local").parse(line)
+        self.shell.run_cell(cell)  # reached only when called as a function; see _route
+
+    def _route(self, lines: list[str]) -> list[str]:
+        cell = "".join(lines)
+        if _LOCAL.match(cell):
+            rest = _LOCAL.sub(r"\1", cell).lstrip()
+            return (rest if rest.startswith("%%") else _LOCAL.sub(r"\1# here", cell)).splitlines(
+                True
+            )
+        if not self.is_auto or self._depth or self._is_front_ends_own() or not goes_to_slice(cell):
+            return lines
+        if all(_PIP.match(line) or line.strip()[:1] in ("", "#") for line in lines):
+            return _PIP.sub(r"\1%tpu_pip", cell).splitlines(keepends=True)
+        return ["%%tpu --auto\n", *lines]
+
+    def _is_front_ends_own(self) -> bool:
+        kernel = getattr(self.shell, "kernel", None)
+        return bool(kernel and kernel.get_parent("shell").get("content", {}).get("silent"))
+
+    def _enter(self, _info: Any) -> None:
+        self._depth += 1
+
+    def _leave(self, _result: Any) -> None:
+        self._depth = max(0, self._depth - 1)

@@ -1,0 +1,198 @@
+"""The magics that move variables, code, files and packages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, line_magic, magics_class
+
+from tpunb._util.units import format_bytes, plural
+from tpunb.client.notebook.arguments import LineParser, split_names, split_words
+from tpunb.client.notebook.current import remotes_in_use
+from tpunb.client.notebook.lines import PUSH, SYNC
+from tpunb.errors import TpunbError
+from tpunb.magics.display.progress import showing_progress
+from tpunb.magics.remotes import remote_for
+
+if TYPE_CHECKING:
+    from tpunb.client.remote import Remote
+
+_PULL = LineParser("%tpu_pull", "NAME… [--host N] [--driver]", driver=True)
+_PULL.add_argument("names", nargs="+")
+_PULL.add_argument("--host", "--hosts")
+
+_FETCH = LineParser(
+    "%tpu_fetch", "PATH… [--to FOLDER] [--host N] [--overwrite] [--driver]", driver=True
+)
+_FETCH.add_argument("paths", nargs="+")
+_FETCH.add_argument("--to", default=".")
+_FETCH.add_argument("--host", "--hosts")
+_FETCH.add_argument("--overwrite", action="store_true")
+
+
+@magics_class
+class TransferMagics(Magics):
+    shell: InteractiveShell
+
+    @line_magic
+    def tpu_push(self, line: str) -> None:
+        """%tpu_push NAME… [--scatter | --sharding EXPRESSION] [--driver]
+
+        Copy the notebook's variables to every host.
+
+        --scatter              Give host N item N of each.
+        --sharding EXPRESSION  Make global arrays. The hosts evaluate it: a Sharding, a pytree of
+                               them, or P("data") over their variable `mesh`.
+        --driver               Copy to the driver instead.
+
+        Example:
+            %tpu_push lr sizes
+            %tpu_push batch --sharding P("data")
+        """
+        options = PUSH.parse(line)
+        if options.scatter and options.sharding:
+            PUSH.error("choose --scatter or --sharding")
+        remote = remote_for(self.shell, options.driver)
+        push(self.shell, remote, options.names, options.scatter, options.sharding)
+
+    @line_magic
+    def tpu_pull(self, line: str) -> None:
+        """%tpu_pull NAME… [--host N] [--driver]
+
+        Copy variables here. A sharded array arrives whole, as NumPy. A value that differs between
+        hosts arrives as a PerHost dict.
+
+        --host, --hosts N  Take only this host's value, or these hosts', as in 0,2-3.
+        --driver           Copy from the driver instead.
+
+        Example:
+            %tpu_pull loss params
+        """
+        options = _PULL.parse(line)
+        pull(self.shell, remote_for(self.shell, options.driver), options.names, options.host)
+
+    @line_magic
+    def tpu_sync(self, line: str) -> None:
+        """%tpu_sync [PATH…] [--off]
+
+        Ship folders or files to the slice and the driver, and from now on their changes before each
+        cell. Their modules can be imported, and are reloaded when edited. .gitignore is honoured.
+
+        PATH…  By default this folder.
+        --off  Stop shipping these paths, or all. The hosts keep what they have.
+
+        Example:
+            %tpu_sync src
+        """
+        options = SYNC.parse(line)
+        remote_for(self.shell)
+        for remote in remotes_in_use():
+            if not options.off:
+                sync(self.shell, remote, options.paths or ["."])
+                continue
+            for path in options.paths or [None]:
+                remote.unsync(path)
+            print(f"Still synced: {', '.join(map(str, remote.synced)) or 'nothing'}.")
+
+    @line_magic
+    def tpu_fetch(self, line: str) -> None:
+        """%tpu_fetch PATH… [--to FOLDER] [--host N] [--overwrite] [--driver]
+
+        Copy files, folders or globs here from the hosts. A file that differs between hosts lands
+        under host-N/.
+
+        --to FOLDER        Where to write. By default this folder.
+        --host, --hosts N  Only this host, or these, as in 0,2-3.
+        --overwrite        Replace files here that differ, which otherwise stop the copy.
+        --driver           Copy from the driver instead.
+
+        Example:
+            %tpu_fetch logs/*.txt --to results --host 0
+        """
+        options = _FETCH.parse(line)
+        remote = remote_for(self.shell, options.driver)
+        for path in options.paths:
+            with showing_progress(self.shell, remote, f"Fetching {path}"):
+                files = remote.fetch(
+                    path, options.to, hosts=options.host, overwrite=options.overwrite
+                )
+            size = format_bytes(sum(file.stat().st_size for file in files))
+            shown = ", ".join([*map(str, files[:4]), *["…"] * (len(files) > 4)])
+            print(f"Fetched {plural(len(files), 'file')}, {size}: {shown}")
+
+    @line_magic
+    def tpu_pip(self, line: str) -> None:
+        """%tpu_pip [install] PACKAGE… | -r FILE [OPTIONS]
+
+        Install packages on every host, for this slice alone. It also takes pip's index options.
+
+        -r FILE        Install what this file, on the notebook's machine, lists.
+        -U, --upgrade  Upgrade what the hosts have already.
+        --no-deps      Leave out the packages' dependencies.
+        --driver       Install for the driver instead.
+
+        Example:
+            %tpu_pip optax einops>=0.8
+        """
+        from tpunb.magics.display.stage_view import StageView
+
+        words = split_words(line)
+        remote = remote_for(self.shell, "--driver" in words)
+        with StageView(self.shell) as view:
+            done = remote.pip(
+                *(word for word in words if word != "--driver"), on_stage=view.on_stage
+            )
+            lines = [
+                f"Installed {', '.join(done.pins)}."
+                if done.pins
+                else "The hosts have that already."
+            ]
+            if done.stale:
+                lines.append(
+                    f"Run %tpu_restart to use the new {', '.join(done.stale)}, which the "
+                    "hosts had imported."
+                )
+            view.finish("\n".join(lines))
+
+
+def push(
+    shell: InteractiveShell,
+    remote: Remote,
+    typed: Iterable[str],
+    scatter: bool = False,
+    sharding: str | None = None,
+) -> None:
+    names = split_names(typed)
+    if missing := [name for name in names if name not in shell.user_ns]:
+        raise TpunbError(
+            f"This notebook has no variable {missing[0]!r}.", "Define it in a plain cell first."
+        )
+    variables = {name: shell.user_ns[name] for name in names}
+    with showing_progress(shell, remote, f"Pushing {', '.join(names)}"):
+        if sharding:
+            remote.push_sharded(sharding, **variables)
+        else:
+            (remote.scatter if scatter else remote.push)(**variables)
+
+
+def pull(shell: InteractiveShell, remote: Remote, typed: Iterable[str], hosts: Any) -> None:
+    from tpunb.client.results import PerHost
+
+    pulled = {}
+    for name in split_names(typed):
+        with showing_progress(shell, remote, f"Pulling {name}"):
+            pulled[name] = remote.pull(name, hosts)
+    shell.user_ns.update(pulled)  # all or none
+    for name, value in pulled.items():
+        if isinstance(value, PerHost):
+            print(f"{name} differs between hosts, so it is a dict by host. --host N takes one.")
+
+
+def sync(shell: InteractiveShell, remote: Remote, paths: Iterable[str]) -> None:
+    for path in paths:
+        with showing_progress(shell, remote, f"Syncing {path}"):
+            count = remote.sync(path)
+        where = "this folder" if path == "." else path
+        print(f"Synced {plural(count, 'file')} from {where}. Changes follow before each cell.")

@@ -1,0 +1,134 @@
+"""Tab, Shift-Tab and a hint after a NameError, for code and names that are on the slice."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
+from IPython.core.interactiveshell import InteractiveShell
+
+from tpunb.client.notebook.arguments import PARSERS
+from tpunb.client.notebook.current import current_remote, remotes_in_use
+from tpunb.errors import TpunbError
+from tpunb.magics.commands.routing import goes_to_slice
+
+_ANSWER_S = 2
+_REMOTE_CELL = re.compile(r"\s*%%tpu(_driver|_profile)?(?: .*)?\n")
+_REMOTE_LINE = re.compile(r"\s*%tpu\s")
+_MAGIC_LINE = re.compile(r"\s*(%%?tpu\w*)\s(.*?)(\S*)")
+_TAKE_SHAPES = ("%tpu_slice", "%tpu_cluster", "%%tpu_fit")
+
+
+class Assistance:
+    def __init__(self, shell: InteractiveShell, is_auto: Callable[[], bool]) -> None:
+        self._shell, self._is_auto = shell, is_auto
+
+        @context_matcher(identifier="tpunb", priority=100)
+        def matcher(context: CompletionContext) -> Any:
+            return self._match(context)
+
+        shell.Completer.custom_matchers.append(matcher)
+        shell.events.register("post_run_cell", self._hint)
+        if kernel := getattr(shell, "kernel", None):
+            self._inspect_here, kernel.do_inspect = kernel.do_inspect, self._inspect
+
+    def _remote_code(self, cell: str, cursor: int) -> tuple[bool, int] | None:
+        """Whether the code at the cursor is the driver's, and where it starts. None if local."""
+        if (header := _REMOTE_CELL.match(cell)) and cursor >= header.end():
+            return header[1] == "_driver", header.end()
+        line_start = cell.rfind("\n", 0, cursor) + 1
+        if (prefix := _REMOTE_LINE.match(cell, line_start, cursor)) and cell[prefix.end() :][
+            :1
+        ] != "-":
+            return False, prefix.end()
+        is_magic = cell[line_start:cursor].lstrip().startswith("%")
+        return (False, 0) if self._is_auto() and goes_to_slice(cell) and not is_magic else None
+
+    def _match(self, context: CompletionContext) -> Any:
+        lines = context.full_text.split("\n")
+        cursor = (
+            sum(len(line) + 1 for line in lines[: context.cursor_line]) + context.cursor_position
+        )
+        fragment, found = "", list[SimpleCompletion]()
+        with contextlib.suppress(TpunbError):
+            if place := self._remote_code(context.full_text, cursor):
+                from tpunb.protocol.messages import Complete
+
+                code, cursor = context.full_text[place[1] :], cursor - place[1]
+                answers = current_remote(place[0]).ask(
+                    Complete(code=code, cursor=cursor), _ANSWER_S
+                )
+                first = min((start for start, _, _ in answers), default=cursor)
+                fragment = code[first:cursor]
+                found = [
+                    SimpleCompletion(code[first:start] + text, type=kind)
+                    for start, text, kind in answers
+                ]
+            elif typed := _MAGIC_LINE.fullmatch(context.text_until_cursor):
+                fragment = typed[3]
+                words = _words_for(typed[1], typed[2].split(), fragment)
+                found = [
+                    SimpleCompletion(w, type="param")
+                    for w in words
+                    if w.startswith(fragment.lower())
+                ]
+        return {
+            "completions": found,
+            "matched_fragment": fragment,
+            "suppress": bool(found),
+            "ordered": True,
+        }
+
+    def _inspect(self, code: str, cursor_pos: int, detail_level: int = 0, *rest: Any) -> Any:
+        with contextlib.suppress(TpunbError):
+            if place := self._remote_code(code, cursor_pos):
+                from tpunb.protocol.messages import Inspect
+
+                request = Inspect(
+                    code=code[place[1] :], cursor=cursor_pos - place[1], detail=detail_level
+                )
+                text = current_remote(place[0]).ask(request, _ANSWER_S)
+                data = {"text/plain": text} if text else {}
+                return {"status": "ok", "found": bool(text), "data": data, "metadata": {}}
+        return self._inspect_here(code, cursor_pos, detail_level, *rest)
+
+    def _hint(self, result: Any) -> None:
+        error: Any = getattr(result, "error_in_exec", None)
+        for remote in remotes_in_use() if type(error) is NameError else ():
+            from tpunb.protocol.messages import GetNames
+
+            with contextlib.suppress(TpunbError):
+                if error.name in remote.ask(GetNames(), _ANSWER_S):
+                    where = "in the driver" if remote.flag else "on the slice"
+                    hint = (
+                        f"{error.name} is defined {where}. Copy it here with: %tpu_pull "
+                        f"{error.name}"
+                    )
+                    print(hint + remote.flag, file=sys.stderr)
+
+
+def _words_for(magic: str, before: list[str], fragment: str) -> list[str]:
+    from tpunb.hardware.chips import CHIPS
+    from tpunb.hardware.shapes import shapes_of
+
+    parser, previous = PARSERS.get("%%tpu" if magic == "%tpu" else magic), "".join(before[-1:])
+    if fragment.startswith("-"):
+        return parser.flags() if parser else []
+    if magic == "%tpu_pull" or previous == "-o":
+        from tpunb.protocol.messages import GetNames
+
+        return list(current_remote("--driver" in before).ask(GetNames(), _ANSWER_S))
+    if previous in ("--shape", "--slice", "--topology") or (
+        magic in _TAKE_SHAPES and not previous.startswith("-")
+    ):
+        named = [chip for chip in CHIPS.values() if chip.name in map(str.lower, before)]
+        shapes = [shape for chip in named or CHIPS.values() for shape in shapes_of(chip)[:24]]
+        if chips := [shape.chip.name for shape in shapes if shape.topology in before]:
+            return chips
+        topologies = dict.fromkeys(shape.topology for shape in shapes)
+        return [*([] if named else CHIPS), *topologies]
+    return parser.choices() if parser and not before else []

@@ -1,0 +1,1 @@
+"""Shows what comes from the slice in the notebook."""

@@ -1,0 +1,72 @@
+"""Shows a cell that runs on while the notebook is free, in the notebook cell that asked."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from tpunb.client.cells import RunningCell
+from tpunb.client.remote import Remote
+from tpunb.errors import TpunbError
+from tpunb.magics.display.cell_view import CellView
+from tpunb.magics.display.destination import Destination, lasting_destination
+from tpunb.magics.display.live_text import LiveText
+
+
+def show_in_background(
+    shell: InteractiveShell,
+    cell: RunningCell,
+    host_count: int,
+    then: Callable[[], None] = lambda: None,
+) -> None:
+    destination = lasting_destination(shell)
+    view = CellView(destination, host_count)
+
+    def on_end(error: BaseException | None) -> None:
+        view.close()
+        try:
+            if error is None:
+                then()
+        except TpunbError as failure:
+            error = failure
+        outcome = f"{type(error).__name__}: {error}" if error else "tpunb: The cell has finished."
+        destination.write("stderr", f"{outcome}\n")
+
+    cell.on_output = view.show
+    cell.follow_in_background(on_end)
+
+
+def show_missed_cell(shell: InteractiveShell, held: Remote) -> None:
+    """After reattaching: what a cell wrote while no notebook was following it."""
+    if not (found := held.rejoin()):
+        return
+    cell, latest = found
+    label, host_count = latest.run.label or "A cell", len(latest.run.hosts or held.hosts)
+    if latest.is_running:
+        print(f"{label} is still running; %tpu_wait joins it. Its output goes on here:", flush=True)
+    else:
+        print(f"{label} ended while this notebook was away. What it missed:", flush=True)
+    show_in_background(shell, cell, host_count)
+    if latest.is_running:
+        cell.catch_up(latest.next_seq)
+    else:
+        with contextlib.suppress(TpunbError, KeyboardInterrupt):  # shown above, and not this cell's
+            held.wait()
+
+
+def wait_for_cell(shell: InteractiveShell, held: Remote) -> None:
+    if found := held.rejoin():
+        cell, latest = found
+        with CellView(Destination(shell), len(latest.run.hosts or held.hosts)) as view:
+            cell.on_output = view.show
+            held.wait()
+        return
+    line = LiveText(Destination(shell))
+    line.show("Waiting for the background cell. Stop here stops it.")
+    try:
+        result = held.wait()
+    finally:
+        line.show("")
+    print("The cell has finished." if result else "No cell is running.")

@@ -1,0 +1,339 @@
+"""What the driver can ask of a host. Each call names the type of its answer.
+
+The actor answers those of the first group, and passes the rest to its kernel's side thread.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from tpunb.protocol.host_events import Event, LedgerSummary, Record
+from tpunb.protocol.metrics import Reading
+
+R = TypeVar("R")
+Bounds = tuple[tuple[int, int], ...]
+
+
+class Call(Record, Generic[R]):
+    # Such a call returns at once, and is handled before any later one. The rest get a thread.
+    in_order: ClassVar[bool] = False
+
+
+class HostFacts(Record):
+    emulated: bool
+    missing_modules: list[str]
+    jax_version: str | None = None
+    workspace: str = ""
+
+
+class KernelPlan(Record):
+    """One host's place in the job. `rank` only seeds JAX: a TPU picks its own process index."""
+
+    rank: int
+    process_count: int
+    coordinator: tuple[str, int]
+    address: str
+    worker_id: int
+    slice_addresses: tuple[str, ...]  # of this host's slice, by worker id
+    slice_index: int
+    slice_count: int
+    local_devices: int
+    devices_per_chip: int
+    hash_seed: int
+    user_env: Mapping[str, str | None] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_head_kernel(self) -> bool:
+        return not self.local_devices
+
+
+class DeviceReport(Record):
+    """What JAX says about itself once it has started."""
+
+    process_index: int
+    platform: str
+    device_count: int
+    local_device_ids: list[int]
+    local_coords: list[list[int]]  # empty on CPU
+    jax_version: str
+    sees_launches: bool = False
+    warnings: list[str] = field(default_factory=list)
+    python_version: str = "{}.{}".format(*sys.version_info)
+
+
+# The actor's.
+
+
+class GetFacts(Call[HostFacts]): ...
+
+
+class FindFreePort(Call[int]):
+    address: str
+
+
+class StartKernel(Call[DeviceReport]):
+    plan: KernelPlan
+
+
+class StopKernel(Call[None]): ...
+
+
+class TakeEvents(Call[list[Event]]):
+    wait_s: float
+    after: StartCell | None = None  # so that a short cell costs one call
+
+
+class Sample(Call[Reading | str]): ...
+
+
+class DumpStack(Call[str]):
+    """As GetStack, but from outside if the kernel does not answer."""
+
+
+class ReadLog(Call[str]): ...
+
+
+class ReadLibtpuErrors(Call[str]): ...
+
+
+class AdoptWorkingDir(Call[None]):
+    """For a batch job, whose files Ray has put in the actor's folder."""
+
+    import_roots: tuple[str, ...]
+
+
+class DiscardSnapshot(Call[None]): ...
+
+
+class ResolvePackages(Call[list[str]]):
+    arguments: list[str]
+    env: Mapping[str, str]
+
+
+class StagePackages(Call[None]):
+    arguments: list[str]
+    env: Mapping[str, str]
+
+
+class CommitPackages(Call[list[str]]):
+    """Answered with the top-level modules that they brought."""
+
+
+class AbandonPackages(Call[None]): ...
+
+
+# The kernel's: cells and settings.
+
+
+class Ping(Call[None]):
+    in_order = True
+
+
+class StartCell(Call[None]):
+    in_order = True
+    code: str
+    number: int
+    hosts: str  # those that run it, like "0-3"
+    label: str = "Cell"
+    first_line: int = 1
+    profile: str | None = None
+
+
+class DeliverComm(Call[None]):
+    """Answered once the widget's callbacks have run."""
+
+    in_order = True
+    key: str
+    data: str
+    buffers: list[bytes]
+
+
+class SetEnv(Call[None]):
+    env: Mapping[str, str]
+
+
+class NameChips(Call[None]):
+    in_order = True
+    by_device: dict[int, int]
+
+
+class UsePackages(Call[list[str]]):
+    """Answered with the modules that were imported before, and so stay until a restart."""
+
+    modules: list[str]
+
+
+class BuildModel(Call[None]):
+    pickled_maker: bytes
+
+
+class ModelAnswer(Record):
+    is_error: bool
+    text: str
+    ledger: LedgerSummary
+
+
+class CallModel(Call[ModelAnswer]):
+    body: Any
+
+
+# Lockstep.
+
+
+class Clock(NamedTuple):
+    count: int  # type: ignore[assignment]
+    quiet_s: float
+    usual_pause_s: float
+
+    def has_stopped(self, least_s: float) -> bool:
+        return not self.count or self.quiet_s > max(least_s, 2 * self.usual_pause_s)
+
+
+class Position(Record):
+    clocks: list[Clock]  # of launches with collectives, and of other cross-host launches
+    has_stopped: bool
+
+
+class GetPosition(Call[Position]):
+    in_order = True
+    hold: bool = False  # from now the cell can launch at most once more, until StopAt
+
+
+class StopAt(Call[None]):
+    in_order = True
+    clock: int
+    count: int
+
+
+class Interrupt(Call[None]):
+    in_order = True
+    cell: int
+
+
+class GetLedger(Call[LedgerSummary]): ...
+
+
+class GetLaunches(Call[list[tuple[int, int, str]]]):
+    """Answered with each one's count, the digest up to it, and its label."""
+
+    hosts: str
+    after: int
+
+
+# Diagnostics.
+
+
+class GetStack(Call[str]): ...
+
+
+class GetDeviceMemory(Call[dict[str, dict[int, int]]]): ...
+
+
+class Complete(Call[list[tuple[int, str, str]]]):
+    code: str
+    cursor: int
+
+
+class Inspect(Call[str | None]):
+    code: str
+    cursor: int
+    detail: int
+
+
+class Debug(Call[str | None]):
+    """What one pdb command prints. None as the command opens it, and as the answer ends it."""
+
+    command: str | None
+
+
+# The snapshot. `in_step_until` has the last sound launch among each set of hosts that diverged.
+
+
+class CountQueued(Call[int]):
+    """The arrays that are sure to become ready, since every host has launched their step."""
+
+    in_step_until: dict[str, int]
+
+
+class SurveyVariables(Call[dict[str, str | None]]):
+    """Answered with each variable, and the reason if it cannot be kept."""
+
+    in_step_until: dict[str, int]
+    suspect_code: str  # the cell that diverged, if it may have computed wrong numbers
+
+
+class SaveVariables(Call[None]):
+    leave_out: list[str]
+
+
+class LoadVariables(Call[dict[str, str] | None]):
+    """Answered with those that did not come back, and the reasons. None on a replaced host."""
+
+
+class ForgetVariables(Call[None]):
+    names: list[str]
+
+
+# Transfers. `key` names one, and opens its socket. A port is the answer where bytes follow.
+
+
+class PlanShards(Call[list[list[Bounds] | None]]):
+    """For each array in a push, the parts of it that this host's devices hold."""
+
+    key: str
+    header: bytes
+    sharding: str
+
+
+class ExpectBytes(Call[int]):
+    key: str
+    sizes: list[int]
+    hosts_on_machine: int
+
+
+class StageVariables(Call[None]):
+    key: str
+    places: list[tuple[Any, Bounds | None]]  # of each buffer after the header: array, and part
+
+
+class CommitVariables(Call[None]):
+    key: str
+
+
+class StageFiles(Call[None]):
+    key: str
+
+
+class CommitFiles(Call[None]):
+    key: str
+
+
+class OpenVariable(Call[bytes | None]):
+    """Lists the pieces on offer: the header, then each array's own. None if it is not here."""
+
+    key: str
+    name: str
+    python: str
+    compare: bool
+    in_step_until: dict[str, int]
+
+
+class OpenFiles(Call[bytes | None]):
+    """Lists each file's name, size and digest. None if nothing matches."""
+
+    key: str
+    pattern: str
+    compare: bool
+
+
+class SendPieces(Call[int]):
+    key: str
+    numbers: list[int]
+
+
+class DropTransfer(Call[None]):
+    in_order = True
+    key: str

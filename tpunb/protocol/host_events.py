@@ -1,0 +1,93 @@
+"""What a host tells the driver unasked. Both run one copy of tpunb, so these have no version."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from typing_extensions import dataclass_transform
+
+# By the hosts that take part: the count of launches, and the digests up to each of the latest.
+LedgerSummary = Mapping[str, tuple[int, Sequence[int]]]
+
+
+@dataclass_transform()
+class Record:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        dataclass(cls)
+
+
+class Text(Record):
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+class Display(Record):
+    kind: str
+    bundle: str  # JSON with Jupyter's `data` and `metadata`
+    display_id: str | None
+
+
+class Clear(Record):
+    wait: bool
+
+
+class Bar(Record):
+    key: int
+    text: str
+
+
+class Comm(Record):
+    kind: Literal["comm_open", "comm_msg", "comm_close"]
+    key: str | None  # of a new widget: what every host calls it
+    content: str
+    buffers: list[bytes]
+
+
+class Note(Record):
+    text: str
+
+
+class Setting(Record):
+    """A cell has changed a variable that JAX reads only as it starts. None unsets it."""
+
+    name: str
+    value: str | None
+
+
+class Launched(Record):
+    ledger: LedgerSummary
+    times: dict[int, float]  # of a few launches, by their count
+
+
+class Raised(Record):
+    name: str
+    message: str
+    traceback: str
+    has_halted: bool = False  # it says that a TPU core has
+
+
+class CellDone(Record):
+    """`ledger` and `names` come only if they have changed, so that a short cell stays cheap."""
+
+    error: Raised | None = None
+    ledger: LedgerSummary | None = None
+    names: list[str] | None = None
+    stop_point: str | None = None
+
+
+class Frozen(Record):
+    """The kernel neither answers nor computes, or does so again."""
+
+    is_frozen: bool
+
+
+class Died(Record):
+    how: str
+    last_output: str = ""
+
+
+Output = Text | Display | Clear | Bar
+Event = Output | Comm | Note | Setting | Launched | CellDone | Frozen | Died
