@@ -95,10 +95,12 @@ def test_a_frozen_kernel_is_reported_and_a_snapshot_outlives_its_actor():
             while Frozen(True) not in await host.ask(calls.TakeEvents(1)):
                 pass
             await host.ask(calls.StopKernel())
-            host.actor._sweeper.sweep()  # as when the actor's process ends
+            ending = asyncio.create_task(asyncio.to_thread(host.actor._sweeper.sweep))
+            await asyncio.wait([ending], timeout=1)  # as when the actor's process ends
             host.actor = HostActor(str(host.actor.workspace.folder))
             host.ask = host.actor.answer
             await host.start()
+            await ending
             assert await host.ask(calls.LoadVariables()) == {}
             assert await host.run("print(kept)") == "7\n"
 
