@@ -77,13 +77,16 @@ class CellError(TpunbError):
 
 
 class OutOfStepError(TpunbError):
-    """The hosts launched different cross-host programs. Cells are refused until a restart.
+    """The hosts did not all reach the same cross-host program, as after an error on one.
+
+    None launched it, so the next cell can run. With `guard="detect"` some have, and cells are
+    refused until a restart: the slice's state is then `out of step`.
 
     Example:
         try:
             tpu_slice.run("train()")
         except tpunb.OutOfStepError:
-            tpu_slice.restart()
+            tpu_slice.run("save(params)")
     """
 
 

@@ -1,4 +1,4 @@
-"""Going out of step, and coming back from it with the variables."""
+"""Going out of step under --guard detect, and coming back from it with the variables."""
 
 import re
 
@@ -60,7 +60,7 @@ open("note.txt", "w").write("kept");
 @pytest.fixture(scope="module")
 def notebook():
     notebook = Notebook()
-    notebook.run(f"%tpu_slice 2x2x2 v4 {WITH_NNX}")
+    notebook.run(f"%tpu_slice 2x2x2 v4 --guard Detect {WITH_NNX}")
     notebook.run(f"%%tpu\n{SETUP}")
     yield notebook
     notebook.close()
@@ -172,23 +172,12 @@ partial = jax.make_array_from_callback((4,), first, lambda _: np.ones(1, "int32"
     assert notebook.run(f"%tpu {check}").text == "(1000.0, 'int32', True)\n"
 
 
-def test_a_cache_hit_on_one_host_is_no_false_alarm(notebook, tmp_path):
-    notebook.run(f"""%%tpu
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-jax.config.update("jax_compilation_cache_dir", f"{tmp_path}/{{me}}")
-from jax.experimental.compilation_cache import compilation_cache
-compilation_cache.reset_cache()
-for scope in "ab":
-    def named(a):
-        with jax.named_scope(scope):
-            return a.sum()
-    float(jax.jit(named)(x))
-jax.config.update("jax_compilation_cache_dir", None)""")
-    assert any((tmp_path / "0").iterdir())  # only host 0 writes, so only it hits
-
-
 def test_a_halted_core_needs_a_restart_and_libtpus_log_is_quoted(notebook, tmp_path):
-    notebook.run(f"%tpu os.environ['TPU_LOG_DIR'] = '{tmp_path}'\n%tpu_restart")
+    said = notebook.run(
+        f"%tpu_slice 2x2x2 v4 --guard agree\n%tpu os.environ['TPU_LOG_DIR'] = '{tmp_path}'"
+    )
+    assert "--guard agree takes effect at the next %tpu_restart" in said.text
+    assert "none launched it" in notebook.fail("%tpu_restart\n%tpu --hosts 0 total(x)").error
     cell = notebook.fail(f"""%%tpu
 if me == 1:
     open(f"{tmp_path}/tpu_driver.ERROR.{{os.getpid()}}", "w").write("E1228 bounds check")

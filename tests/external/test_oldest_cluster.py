@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import tpunb
+from tests import stress
 from tests.core import check_core, check_first_tutorial
 from tests.helpers import REPO, Notebook, eventually, tpunb_command
 
@@ -39,9 +40,14 @@ def test_bundles_follow_worker_ids_and_a_timeout_leaves_nothing_pending(oldest):
 
 def test_the_core_works(oldest):
     with tpunb.connect(oldest.url) as cluster:
-        held = cluster.reserve("4x4 v6e", name="shared")  # the next test releases it
+        held = cluster.reserve("4x4 v6e", name="shared")  # a later test releases it
         check_core(held)
         assert eventually(lambda: held.metrics()[0]["live_array_bytes"])
+
+
+def test_a_short_stress_run_is_clean(oldest):
+    with tpunb.connect(oldest.url) as cluster:
+        stress.check_short_run(cluster.reserve("4x4 v6e", name="shared"))
 
 
 def test_functions_classes_and_arrays_cross_between_pythons(oldest):
@@ -86,7 +92,9 @@ tpunb.connect("{oldest.url}").reserve("4x4 v6e", name="old").run("kept = 7")"""
         assert cluster.attach("old").pull("kept") == 7
         assert [found.holders for found in cluster.slices()] == [[cluster.holdings()[0].job.holder]]
         with cluster.reserve("4x4 v6e", name="old") as held:
-            check_core(held)
+            check_core(held, agrees=False)
+            with pytest.raises(tpunb.TpunbError, match="reserved by an earlier tpunb"):
+                held.check("kept")
             assert held.metrics() and held.start("kept").wait().hosts[3].value == "7"
             assert "The driver gave no log" in tpunb_command("logs", "old").stdout
     assert eventually(lambda: not oldest.groups())

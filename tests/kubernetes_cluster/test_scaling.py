@@ -148,7 +148,7 @@ def test_the_doctor_tries_a_slice_and_the_bucket_and_shows_no_secret(kube):
     report = tpunb_command("doctor", "ml/ray", "--slice", "2x2x2:v4")
     assert report.returncode == 0, report.stdout + report.stderr
     subjects = "RBAC, Operator, The driver's port, The head, Hosts 0-1, Bucket, Devices, Collective"
-    subjects += ", Stop, Profile, Restart, Metrics, One host alone, Stray collective"
+    subjects += ", Stop, Profile, Restart, Metrics, One host alone, An error on one host"
     assert [s for s in subjects.split(", ") if f"✓ {s}: " not in report.stdout] == []
     assert len(kube.storage.written) == 3 and not kube.storage.objects
     assert all(url.startswith("gs://runs/a/") for url in kube.storage.written)

@@ -15,6 +15,7 @@ from tpunb.protocol import objects
 PXLA = "jax._src.interpreters.pxla"
 JITS = "import jax\nf = jax.jit(lambda a: a + 1)\nprint(f(1), f(2), f.lower(3).compile()(3))"
 GUARD, GLOO = "hides its launches", "may not be loopback"
+DETECT, SLOW = "runs as with --guard detect", "two or three times slower"
 
 
 def moved(name):
@@ -35,6 +36,11 @@ def moved(name):
         ("jax._src.tree_util:dispatch_registry", GUARD),
         ("jax._src.core:ShapedArray.str_short", GUARD),
         ("jaxlib._jax:LoadedExecutable.hlo_modules", GUARD),
+        (f"{PXLA}:InputsHandler.handler", DETECT),
+        (f"{PXLA}:shard_args", SLOW),
+        (f"{PXLA}:MeshExecutableFastpathData.in_device_local_layouts", SLOW),
+        ("jax._src.lib.xla_client:Layout", SLOW),
+        ("jax._src.distributed:global_state", "barrier is not named"),
         ("jaxlib._jax:make_gloo_tcp_collectives", GLOO),
     ],
 )
@@ -43,6 +49,7 @@ def test_a_kernel_starts_and_jits_without(name, said):
         async with moved(name) as host:
             [warning] = host.report.warnings
             assert said in warning and host.report.sees_launches == (said != GUARD)
+            assert host.report.can_agree == (said not in (GUARD, DETECT))
             assert await host.run(JITS) == "2 3 4\n"
 
     asyncio.run(check())

@@ -9,8 +9,8 @@ from tests.simulated.clock import run_in_virtual_time
 from tests.simulated.hosts import Actors
 from tpunb import parse_shape
 from tpunb.driver.session import Session
+from tpunb.protocol import GUARD_VARIABLE, wire
 from tpunb.protocol import messages as m
-from tpunb.protocol import wire
 
 
 class Held:
@@ -57,11 +57,11 @@ class Held:
 
 
 @contextlib.asynccontextmanager
-async def held_slice(shape="2x2x2 v4", seed=0):
+async def held_slice(shape="2x2x2 v4", seed=0, guard="agree"):
     held = Held(shape, seed)
     following = asyncio.create_task(held.follow())
     held.holding = asyncio.create_task(held.session.run_until_ended(lambda: 1))
-    assert (await held.send(m.Reserve(wait_s=0))).state == "ready"
+    assert (await held.send(m.Reserve(wait_s=0, env={GUARD_VARIABLE: guard}))).state == "ready"
     yield held
     held.session.end_soon("the test is over")
     await held.holding
@@ -69,9 +69,13 @@ async def held_slice(shape="2x2x2 v4", seed=0):
     assert not held.actors.is_held
 
 
-def on_a_slice(test):
+def on_a_slice(test, guard="agree"):
     async def run():
-        async with held_slice() as held:
+        async with held_slice(guard=guard) as held:
             await test(held)
 
     return lambda: run_in_virtual_time(run())
+
+
+def on_a_slice_that_only_detects(test):
+    return on_a_slice(test, "detect")

@@ -11,11 +11,13 @@ import contextlib
 import time
 
 from tests.simulated.infos import host_infos
-from tpunb import HostLostError, TpunbError
+from tests.simulated.voter import Voter
+from tpunb import HostLostError, OutOfStepError, TpunbError
 from tpunb.driver.hosts.pool import Host
 from tpunb.host.calls import handlers_of
 from tpunb.host.kernel.lockstep.ledger import Ledger
 from tpunb.host.kernel.lockstep.programs import Program
+from tpunb.protocol import GUARD_VARIABLE
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol import host_events as events
 
@@ -28,6 +30,7 @@ class Kernel:
         self.died = asyncio.get_running_loop().create_future()
         self.thawed.set()
         self.launches, self.launched_at = 0, 0
+        self.voter = Voter(self)
 
     def end(self, how):
         if not self.died.done():
@@ -63,6 +66,7 @@ class Kernel:
             case "sleep":
                 await asyncio.sleep(float(word))
             case "launch":
+                await self.voter.await_turn(word)
                 self.ledger.record(Program(word, ord(word), self.machine.everyone, True), [])
                 self.launches, self.launched_at = self.launches + 1, time.monotonic()
             case "loop":
@@ -79,7 +83,11 @@ class Kernel:
 
     def start_cell(self, call: calls.StartCell):
         def finish(task):
-            error = "KeyboardInterrupt" if task.cancelled() else task.exception() and "ValueError"
+            error = (
+                "KeyboardInterrupt"
+                if task.cancelled()
+                else task.exception() and type(task.exception()).__name__
+            )
             if not self.died.done():
                 raised = error and events.Raised(error, "", "")
                 done = events.CellDone(raised, self.ledger.summary(), sorted(self.variables))
@@ -95,7 +103,7 @@ class Kernel:
     def interrupt(self, call: calls.Interrupt):
         self.machine.interrupts += 1
         if call.cell == self.number and not self.is_deaf:
-            self.cell.cancel()
+            self.voter.after_decision(self.cell.cancel)
 
     def position(self, call: calls.GetPosition):
         if call.hold:
@@ -108,11 +116,18 @@ class Kernel:
         self.may_go.set()
 
     async def deliver(self, call: calls.DeliverComm):
-        await self.run(call.data)
+        await self.run_callback(call.data)
 
     async def debug(self, call: calls.Debug):
-        await self.run(call.command)
+        await self.run_callback(call.command)
         return ""
+
+    async def run_callback(self, code):
+        with contextlib.suppress(OutOfStepError):  # a real one prints it
+            await self.run(code)
+
+    def small_variables(self, call: calls.DescribeSmallVariables):
+        return dict.fromkeys(self.variables, "1")
 
     def summary(self, call: calls.GetLedger):
         return self.ledger.summary()
@@ -152,8 +167,8 @@ class Kernel:
 class Machine:
     """What outlives an actor."""
 
-    def __init__(self, index, everyone):
-        self.index, self.everyone = index, everyone
+    def __init__(self, index, everyone, machines):
+        self.index, self.everyone, self.machines = index, everyone, machines
         self.kernel = self.snapshot = self.link = None
         self.ran, self.interrupts = [], 0
 
@@ -230,13 +245,16 @@ class Link:
     async def _ask_kernel(self, kernel, call):
         async def work():
             await kernel.thawed.wait()
-            value = handlers_of(kernel)[type(call).__name__](call)
+            value = handlers_of(kernel, kernel.voter)[type(call).__name__](call)
             return await value if asyncio.iscoroutine(value) else value
 
         if not kernel.died.done():
             working = asyncio.create_task(work())
-            await asyncio.wait([working, kernel.died], return_when=asyncio.FIRST_COMPLETED)
-            if not working.cancel():
+            try:
+                await asyncio.wait([working, kernel.died], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                working.cancel()
+            if working.done():
                 return working.result()
         raise HostLostError(f"The kernel {kernel.died.result()}.")
 
@@ -246,7 +264,10 @@ class Actors:
 
     def __init__(self, shape, chance):
         self._infos, self._chance = host_infos(shape), chance
-        self.machines = [Machine(n, f"0-{shape.hosts - 1}") for n in range(shape.hosts)]
+        self.machines = []
+        self.machines += [
+            Machine(n, f"0-{shape.hosts - 1}", self.machines) for n in range(shape.hosts)
+        ]
         self.links, self.is_held = [], False
 
     async def fill(self, on_stage):
@@ -260,7 +281,9 @@ class Actors:
         await asyncio.gather(*(link.ask(calls.Sample()) for link in self.links))
         for link in self.links:
             link.machine.kernel, link.events = Kernel(link.machine), []
-        report = calls.DeviceReport(0, "cpu", 0, [], [], "", sees_launches=True)
+        report = calls.DeviceReport(
+            0, "cpu", 0, [], [], "", True, env_of(0).get(GUARD_VARIABLE) != "detect"
+        )
         return [
             Host(info, link, report) for info, link in zip(self._infos, self.links, strict=True)
         ]

@@ -23,6 +23,7 @@ from tpunb.errors import TpunbError
 @click.option("--idle", help="A job that does nothing for this long is ended. By default 60m.")
 @click.option("--env", multiple=True, help="NAME[=VALUE]. Whoever can submit jobs can read it.")
 @click.option("--pip", multiple=True, help="A package or a requirements file.")
+@click.option("--guard", help="agree, the default, or detect for very short steps.")
 @click.option("--retries", type=click.IntRange(0, 100), default=0, help="After a lost host.")
 @click.option("--detach", is_flag=True, help="Print the job's id and return.")
 @click.option(
@@ -41,7 +42,7 @@ def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -
         options.pop, ("cluster", "slices", "detach", "output", "rayjob")
     )
     check_slice_count(slices)
-    reserve = reserve_request(*map(options.pop, ("wait", "idle", "env", "pip")))
+    reserve = reserve_request(*map(options.pop, ("wait", "idle", "env", "pip", "guard")))
     submission = Submission(
         tpunb.parse_shape(shape),
         slices,

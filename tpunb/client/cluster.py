@@ -118,6 +118,7 @@ class Cluster:
         pip: Iterable[str] | str = (),
         sync: Iterable[str] | str = (),
         force: bool = False,
+        guard: str | None = None,
         on_stage: OnStage | None = None,
     ) -> Slice:
         """Reserves whole slices and starts JAX on them, or reattaches to those held as `name`.
@@ -135,6 +136,8 @@ class Cluster:
             pip: Packages to install, as for `Slice.pip`.
             sync: Folders or files to ship, as for `Slice.sync`.
             force: Take over a slice of that name even if it is another owner's.
+            guard: `agree`, the default, has hosts agree before each launch that communicates.
+                `detect` only compares them afterwards, which suits very short steps.
             on_stage: Called with each stage's name and detail. By default long waits are printed.
 
         Returns:
@@ -151,7 +154,7 @@ class Cluster:
         wanted = parse_shape(*map(str, shape))
         check_slice_count(slices)
         name = slice_name(name)
-        request = reserve_request(wait, idle, env, pip)
+        request = reserve_request(wait, idle, env, pip, guard)
         is_quiet, on_stage = on_stage is None, on_stage or print_long_waits()
         new: SliceRecord | None = None
         try:

@@ -114,7 +114,7 @@ class Remote:
 
         Raises:
             CellError: A host raised, or the time ran out.
-            OutOfStepError: The hosts launched different cross-host programs.
+            OutOfStepError: The hosts did not all reach the same cross-host program.
             HostLostError: A host's kernel or node died.
 
         Example:
@@ -188,7 +188,7 @@ class Remote:
         return self._background, latest
 
     def stacks(self) -> dict[int, str]:
-        """Finds where each host's cell is now, even if it hangs.
+        """Finds where each host's cell and threads are now, even if they hang.
 
         Returns:
             The stack as text, by host. It is empty for an idle host.

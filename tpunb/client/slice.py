@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from tpunb._util.units import parse_duration
+from tpunb.client.checks import check_variables
 from tpunb.client.remote import ANSWER_S, Remote
 from tpunb.client.reserving.options import Duration
 from tpunb.client.reserving.registry import SliceRecord
@@ -50,6 +51,25 @@ class Slice(Remote):
     def emulated(self) -> bool:
         """Whether CPU devices stand in for its chips."""
         return any(host.emulated for host in self.hosts)
+
+    def check(self, *names: str) -> dict[str, str | None]:
+        """Finds whether variables are equal on all hosts, replicated arrays included.
+
+        It takes its turn like a cell. Only digests leave the hosts.
+
+        Args:
+            *names: The variables. Each can be a pytree.
+
+        Returns:
+            By name: None if it is equal, or else a sentence on the first leaf that is not.
+
+        Raises:
+            TpunbError: No host has one of them.
+
+        Example:
+            assert not any(tpu_slice.check("params", "key").values())
+        """
+        return check_variables(self, names)
 
     def metrics(self) -> list[dict[str, Any]]:
         """Reads the chips' latest measurements.

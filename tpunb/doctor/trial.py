@@ -36,6 +36,13 @@ step = jax.jit(lambda x: x + x.sum() // x.sum(), out_shardings=rows)
 steps = 0
 """
 _LOOP = "while True:\n    x = step(x)\n    steps += 1"
+_FAULT = """
+donating = jax.jit(step, donate_argnums=0)
+for n in range(10):
+    assert (jax.process_index(), n) != (1, 3), "the doctor's own fault"
+    x = donating(x)
+    steps += 1
+"""
 _DESCRIBE = "print(json.dumps(probe.describe_node()))"
 _ROOM = "print(min(shutil.disk_usage('/dev/shm').free, memory.available_bytes()))"
 _METRICS_S = 15
@@ -62,7 +69,7 @@ def try_slice(cluster: Cluster, shape: Shape) -> Iterator[Check]:
         yield from _metrics(held)
         if held.hosts[1:]:  # last, since on real chips each may halt the cores
             yield _lone_launch(held)
-            yield attempt("Stray collective", lambda: _stray_collective(held))
+            yield attempt("An error on one host", lambda: _one_host_fails(held))
     if held.emulated:
         yield Check("Hardware", "note", "these hosts are emulated, so this says nothing of TPUs")
 
@@ -155,11 +162,16 @@ def _lone_launch(held: Slice) -> Check:
     return Check(subject, "ok", "it can launch a program on all devices that has no collective")
 
 
-def _stray_collective(held: Slice) -> str:
+def _one_host_fails(held: Slice) -> str:
+    before = held.pull("steps")
     try:
-        held.run("step(x);", hosts=0, timeout=60)
+        held.run(_FAULT, timeout=60)
     except OutOfStepError:
-        return f"it was noticed, and after a restart {_restart(held)}"
+        if held.status().state != "ready":
+            raise TpunbError("The other hosts launched without it.", _REPORT) from None
+        if (steps := held.pull("steps")) != before + 3:
+            raise TpunbError(f"The hosts are at step {steps}, not {before + 3}.", _REPORT) from None
+        return f"all stayed at the last whole step, and with no restart {_collective(held)}"
     raise TpunbError("It was not noticed.", _REPORT)
 
 

@@ -18,7 +18,7 @@ from tpunb._util.hostsets import host_label, label_lines
 from tpunb.driver.placement.reservation import Demand, Reservation
 from tpunb.driver.placement.slice_actors import SliceActors
 from tpunb.driver.session import Session
-from tpunb.errors import HostLostError, TpunbError, error_named
+from tpunb.errors import HostLostError, OutOfStepError, TpunbError, error_named
 from tpunb.hardware.inventory import Holder
 from tpunb.hardware.parsing import parse_shape
 from tpunb.protocol import batch, versions, wire
@@ -71,7 +71,10 @@ class Batch:
                 reply = await self._ask(step.request, outputs)
             except TpunbError as error:
                 outputs.append(_error_output(type(error).__name__, str(error)))
-                raise
+                if not (step.may_fail and isinstance(error, OutOfStepError)):
+                    raise
+                print(f"OutOfStepError: {error}", flush=True)
+                continue
             errors = getattr(reply, "errors", [])
             code = max(
                 map(_exit_code, errors), default=int(bool(getattr(reply, "stopped_by", None)))

@@ -22,6 +22,7 @@ from tpunb.driver.placement.slice_actors import SliceActors
 from tpunb.errors import TpunbError
 from tpunb.hardware.inventory import Holder
 from tpunb.hardware.parsing import parse_shape
+from tpunb.protocol import GUARD_VARIABLE
 from tpunb.protocol.host_calls import BuildModel, CallModel
 from tpunb.protocol.host_events import Event, Text
 
@@ -88,7 +89,7 @@ class SliceReplica:
     async def _build_model(self) -> None:
         await self._hosts.stop()
         await self._hosts.actors.fill(_ignore_stage)
-        await self._hosts.start(lambda _: {}, _ignore_stage)
+        await self._hosts.start(lambda _: {GUARD_VARIABLE: "detect"}, _ignore_stage)
         building = [h.link.ask(BuildModel(self._blueprint.build)) for h in self._hosts.by_index]
         try:
             await asyncio.gather(*building)

@@ -6,6 +6,7 @@ WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 PROFILED_CELL = "tpunb cell"  # the span in a trace that covers the cell
 PROFILE_FOLDER = "profile"  # in a host's folder
 BUCKET_VARIABLE = "TPUNB_BUCKET"  # in the pods of a RayCluster that was made with a bucket
+GUARD_VARIABLE = "TPUNB_GUARD"  # how --guard reaches the kernels
 AWAY_S = 900  # how long a notebook that is offline keeps its place in a wait
 # Stages that a client tells apart.
 FREE_SLICE_STAGE = "Waiting for a free slice"

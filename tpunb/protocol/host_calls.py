@@ -15,6 +15,10 @@ from tpunb.protocol.metrics import Reading
 
 R = TypeVar("R")
 Bounds = tuple[tuple[int, int], ...]
+Shapes = tuple[tuple[int, ...], ...]
+
+CELL_THREAD = ""  # the kind of thread that runs cells, callbacks and debugger commands
+QUIET_WAIT_S = 0.2  # a host reports a wait for the others that is longer
 
 
 class Call(Record, Generic[R]):
@@ -60,6 +64,7 @@ class DeviceReport(Record):
     local_coords: list[list[int]]  # empty on CPU
     jax_version: str
     sees_launches: bool = False
+    can_agree: bool = False
     warnings: list[str] = field(default_factory=list)
     python_version: str = "{}.{}".format(*sys.version_info)
 
@@ -186,7 +191,8 @@ class CallModel(Call[ModelAnswer]):
 class Clock(NamedTuple):
     count: int  # type: ignore[assignment]
     quiet_s: float
-    usual_pause_s: float
+    usual_pause_s: float  # the longest that recurs
+    pace_s: float = 0  # the mean
 
     def has_stopped(self, least_s: float) -> bool:
         return not self.count or self.quiet_s > max(least_s, 2 * self.usual_pause_s)
@@ -206,6 +212,7 @@ class StopAt(Call[None]):
     in_order = True
     clock: int
     count: int
+    spare: int = 0  # launches past `count` that may go to finishing an outer step
 
 
 class Interrupt(Call[None]):
@@ -223,7 +230,67 @@ class GetLaunches(Call[list[tuple[int, int, str]]]):
     after: int
 
 
+class OpenPeerPort(Call[int]):
+    address: str
+
+
+class JoinPeers(Call[None]):
+    host: int
+    count: int
+    parent: tuple[str, int]
+    password: bytes = field(repr=False)
+
+
+class LeavePeers(Call[None]):
+    in_order = True
+
+
+class Channel(NamedTuple):
+    """A series of launches that must pair up: those of one kind of thread, on one set of hosts."""
+
+    thread: str
+    hosts: str
+
+
+class LaunchWait(Record):
+    channel: Channel
+    intent: int  # equal on hosts that mean the same launch
+    program: str
+    inputs: Shapes
+    line: str
+    waited_s: float
+    cell: int  # 0 outside one
+    is_handling_error: bool
+
+
+class Waits(Record):
+    launches: list[LaunchWait]
+    rounds: dict[Channel, int]
+    threads: set[str]  # the kinds that are alive
+    barriers: dict[str, float]  # each wait in the coordination service, and its seconds so far
+
+
+class GetWaits(Call[Waits]): ...
+
+
+class Refuse(Call[None]):
+    """To host 0, which ends that round with no launch. `hosts` raise, and the rest vote again."""
+
+    in_order = True
+    channel: Channel
+    round: int
+    hosts: list[int]
+    reason: str
+    is_stop: bool = False
+
+
 # Diagnostics.
+
+
+class DescribeSmallVariables(Call[dict[str, str]]):
+    """Those that `code` can have changed, each as a short text."""
+
+    code: str
 
 
 class GetStack(Call[str]): ...

@@ -62,6 +62,10 @@ class Launched(Record):
     times: dict[int, float]  # of a few launches, by their count
 
 
+class Waiting(Record):
+    """A thread has waited a while for other hosts."""
+
+
 class Raised(Record):
     name: str
     message: str
@@ -90,4 +94,4 @@ class Died(Record):
 
 
 Output = Text | Display | Clear | Bar
-Event = Output | Comm | Note | Setting | Launched | CellDone | Frozen | Died
+Event = Output | Comm | Note | Setting | Launched | Waiting | CellDone | Frozen | Died

@@ -87,13 +87,24 @@ def test_a_second_stop_interrupts_at_once(notebook):
     assert_clean(notebook)
 
 
-def test_a_stuck_host_is_named_and_still_stops_in_step(notebook, tmp_path):
+def test_a_host_that_ignores_stop_is_named_and_launches_nothing_alone(notebook, tmp_path):
     gate = tmp_path / "gate"
+    deaf = "if me == 3: signal.signal(signal.SIGINT, signal.SIG_IGN)"
     wait = f"while me == 3 and i == 3 and not os.path.exists('{gate}'): time.sleep(0.05)"
-    cell = stop(notebook, f"for i in range(10**9):\n    {wait}\n    float(total(x))")
-    assert "with no progress: host" in cell.error
+    cell = stop(notebook, f"{deaf}\nfor i in range(10**9):\n    {wait}\n    float(total(x))")
+    assert "with no progress: host 3" in cell.error
     gate.touch()
-    assert "Stopped on hosts 0-3 after the step with i = 4" in notebook.fail("%tpu_wait").error
+    assert "Stopped on hosts 0-3 before launching" in notebook.fail("%tpu_wait").error
+    assert_clean(notebook)
+
+
+def test_gradient_accumulation_is_finished_and_the_epoch_is_said_not_to_be(notebook):
+    body = "state, loss = train(state, x); n += 1"
+    short = f"for epoch in range(9):\n  for step in range(10**9):\n    for micro in range(4): total(x)\n    {body}"
+    error = stop(notebook, short).error
+    assert re.search(r"0-3 after the step with epoch = 0, step = \d+, n = \d+ \(", error), error
+    assert error.endswith("which leaves the outer step unfinished.")
+    assert notebook.run("%tpu micro").text == "3\n"
     assert_clean(notebook)
 
 

@@ -44,8 +44,8 @@ async def act(held, chance, step):
 
 
 async def play(seed):
-    chance = random.Random(seed)
-    async with held_slice(seed=seed) as held:
+    chance, guard = random.Random(seed), "agree" if seed % 3 else "detect"
+    async with held_slice(seed=seed, guard=guard) as held:
         await held.run("set first")
         has_died = False
         for step in range(chance.randrange(1, 25)):
@@ -56,6 +56,8 @@ async def play(seed):
             if isinstance(reply.body, m.Run):
                 held.stop(reply)
         await asyncio.sleep(100)
+        if guard == "agree" and not has_died:
+            assert await held.state() != "out of step"
         for _ in range(3):  # one finds a dead actor, and the next replaces it
             if isinstance(reply := await held.restart(), m.Status):
                 break

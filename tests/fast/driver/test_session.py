@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from tests.simulated.held import on_a_slice
+from tests.simulated.held import on_a_slice, on_a_slice_that_only_detects
 from tpunb.protocol import messages as m
 from tpunb.protocol.host_calls import StopKernel
 
@@ -22,7 +22,7 @@ async def test_cells_take_turns_in_the_order_of_their_arrival(held):
     assert [machine.ran for machine in held.machines] == [codes, codes]
 
 
-@on_a_slice
+@on_a_slice_that_only_detects
 async def test_a_callback_that_launches_on_some_hosts_bars_the_next_cell(held):
     held.move_widget("sleep 1; 0: launch a")
     await asyncio.sleep(0.1)
@@ -39,6 +39,31 @@ async def test_a_callback_that_is_slower_on_one_host_is_no_false_alarm(held):
 
 
 @on_a_slice
+async def test_a_launch_that_one_host_misses_is_refused_and_the_next_cell_runs(held):
+    reply = await held.run("launch a; 1: raise; set half; launch b")
+    assert is_refusal(reply, "OutOfStepError", "host 0 stopped before b\n    host 1 had raised")
+    assert (
+        reply.message.startswith("ValueError on host 1") and "half: 1 on host 0;" in reply.message
+    )
+    await held.move_widget("0: launch a")
+    await held.send(m.Debug(host=1, command="launch a"))
+    assert not (await held.run("launch b")).errors and time.monotonic() < 10
+    assert [machine.kernel.ledger.serial for machine in held.machines] == [2, 2]
+
+
+@on_a_slice
+async def test_a_host_that_is_half_an_hour_late_is_named_and_waited_for(held):
+    assert not (await held.run("1: sleep 1800; launch a")).errors
+    assert any("Waiting for host 1 to reach a." in str(event) for event in held.events)
+
+
+@on_a_slice
+async def test_a_timeout_frees_a_host_that_waits_for_one_that_ignores_it(held):
+    reply = await held.run("1: hang; launch a", timeout_s=3)
+    assert reply.still_running == [1] and held.machines[0].kernel.ledger.serial == 0
+
+
+@on_a_slice_that_only_detects
 async def test_the_debugger_cannot_launch_unnoticed(held):
     await held.send(m.Debug(host=1, command="launch a"))
     assert is_refusal(await held.run("launch b"), "OutOfStepError", "host 1 launched a")

@@ -11,7 +11,7 @@ from tpunb.driver.lockstep.divergence import find_mismatches, locate
 from tpunb.driver.lockstep.stop_plan import choose_target
 from tpunb.host.kernel.lockstep.ledger import Ledger
 from tpunb.host.kernel.lockstep.programs import Program, find_collectives
-from tpunb.protocol.host_calls import Clock, Position
+from tpunb.protocol.host_calls import Clock, Position, StopAt
 
 PROGRAMS = st.lists(st.sampled_from("abc"), max_size=30)
 
@@ -61,7 +61,11 @@ def test_the_stop_target(collectives, others, target):
     positions = [
         Position([Clock(*a), Clock(*b)], False) for a, b in zip(collectives, others, strict=True)
     ]
-    assert choose_target(positions, 1) == target
+    assert choose_target(positions, 1) == (target and StopAt(*target, spare=64))
+
+
+def test_slow_launches_leave_few_for_finishing_an_outer_step():
+    assert choose_target([Position([Clock(5, 0, 9, 2), Clock(0, 0, 0)], False)], 1).spare == 2
 
 
 def test_only_a_collectives_opcode_counts():

@@ -12,7 +12,7 @@ from tpunb._util.hostsets import parse_hosts
 from tpunb._util.units import parse_duration
 from tpunb.client.notebook import lines
 from tpunb.client.notebook.arguments import split_words
-from tpunb.client.reserving.options import read_env, reserve_request
+from tpunb.client.reserving.options import read_env, read_guard, reserve_request
 from tpunb.client.transfer.requirements import install_request
 from tpunb.errors import TpunbError
 from tpunb.protocol.batch import Step
@@ -127,7 +127,7 @@ class NotebookJob:
 
     def _read_slice(self, line: str) -> None:
         options = lines.SLICE.parse(line)
-        self.env.update(read_env(options.env))
+        self.env.update(read_env(options.env) | read_guard(options.guard))
         self.synced += options.sync
         self._install(reserve_request(0, None, (), options.pip).install)
         own = {name: getattr(options, name) for name in ("slices", "wait", "idle")}

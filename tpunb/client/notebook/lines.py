@@ -27,7 +27,7 @@ RUN.add_argument("--auto", action="store_true")  # the line was added by %tpu_au
 SLICE = LineParser(
     "%tpu_slice",
     "TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m] [--env NAME[=VALUE]] "
-    "[--pip PACKAGES] [--sync PATH] [--force]",
+    "[--pip PACKAGES] [--sync PATH] [--guard agree|detect] [--force]",
 )
 SLICE.add_argument("shape", nargs="*")
 SLICE.add_argument("--slices", type=int, default=1)
@@ -37,6 +37,7 @@ SLICE.add_argument("--idle")
 SLICE.add_argument("--env", action="append", default=[])
 SLICE.add_argument("--pip", nargs="+", action="extend", default=[])
 SLICE.add_argument("--sync", nargs="?", const=".", action="append", default=[])
+SLICE.add_argument("--guard")
 SLICE.add_argument("--force", action="store_true")
 
 PUSH = LineParser("%tpu_push", "NAME… [--scatter | --sharding EXPRESSION] [--driver]", driver=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from tpunb._util.units import parse_duration
 from tpunb.client.transfer.requirements import install_request
 from tpunb.errors import TpunbError
-from tpunb.protocol import SET_BY_TPUNB
+from tpunb.protocol import GUARD_VARIABLE, SET_BY_TPUNB
 from tpunb.protocol import messages as m
 
 Duration = str | float
@@ -21,7 +21,11 @@ _MAX_ENV_BYTES = 100_000  # Linux refuses a single variable over 128 KiB
 
 
 def reserve_request(
-    wait: Duration, idle: Duration | None, env: Env, pip: Iterable[str] | str = ()
+    wait: Duration,
+    idle: Duration | None,
+    env: Env,
+    pip: Iterable[str] | str = (),
+    guard: str | None = None,
 ) -> m.Reserve:
     idle_s = None if idle is None else parse_duration(idle, "--idle")
     if idle_s is not None and idle_s < 1:
@@ -33,13 +37,25 @@ def reserve_request(
         install=install_request(words) if words else None,
         wait_s=parse_duration(wait, "--wait"),
         idle_s=idle_s,
-        env=read_env(env),
+        env=read_env(env) | read_guard(guard),
     )
 
 
 def check_slice_count(slices: int) -> None:
     if not isinstance(slices, int) or not 1 <= slices <= MAX_SLICES:
         raise TpunbError(f"--slices takes a whole number from 1 to {MAX_SLICES}, not {slices!r}.")
+
+
+def read_guard(typed: str | None) -> dict[str, str]:
+    """As a variable for the kernels, which the driver of any release can carry."""
+    if typed is None:
+        return {}
+    if (mode := str(typed).strip().lower()) not in ("agree", "detect"):
+        raise TpunbError(
+            f"--guard takes agree or detect, not {mode[:40]!r}.",
+            "With agree, an error on one host costs nothing. detect suits very short steps.",
+        )
+    return {GUARD_VARIABLE: mode}
 
 
 def read_env(env: Env) -> dict[str, str]:
@@ -76,5 +92,7 @@ def _read_item(item: str) -> tuple[str, str]:
 def _check_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise TpunbError("--env takes NAME or NAME=VALUE.", "A name has letters, digits and _.")
+    if name == GUARD_VARIABLE:
+        raise TpunbError(f"tpunb sets {name} itself.", "Use --guard.")
     if SET_BY_TPUNB.fullmatch(name):
         raise TpunbError(f"tpunb sets {name} itself, for each host.", "Leave it out of --env.")

@@ -10,6 +10,7 @@ from typing import Literal
 
 from tpunb._util.hostsets import group_hosts, host_ranges, name_hosts
 from tpunb.driver.hosts.pool import Hosts
+from tpunb.driver.lockstep.stalls import Stall
 from tpunb.driver.lockstep.stopping import Stopping
 from tpunb.driver.output.merge import PATIENCE_S
 from tpunb.driver.output.overflow import OutputLimit
@@ -37,6 +38,8 @@ class Cell:
         self.number, self.request = number, request
         self.running = set(indices)
         self.is_stalled = False  # its Stop has not worked, and its client has been told
+        self.waiting = ""  # what some hosts wait for, if others are late
+        self.refusals: list[Stall] = []
         self._indices, self._hosts = indices, hosts
         self._transcript, self._limit, self._publish = transcript, limit, publish
         self._errors: dict[int, events.Raised] = {}
@@ -49,6 +52,15 @@ class Cell:
         self._said: set[str] = set()  # every host sends its own copy of a note
         self._status = ""
         self._stacks: asyncio.Task[dict[int, str]] | None = None
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Wherever each host is, and not at a common step."""
+        return self._give_up_at < math.inf or bool(self._stopping and self._stopping.is_forced)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.is_interrupted or self._stopping is not None
 
     async def run(self) -> Finished:
         request = self.request
@@ -152,6 +164,9 @@ class Cell:
             return self._stopping.describe() if now - self._stopped_at > PATIENCE_S else ""
         if self._errors and now - self._first_finish > PATIENCE_S:
             said = f"{describe_errors(self._grouped_errors())}\nStill waiting for {running}."
+            said = f"{said}\n{self.waiting}".strip()
+        elif self.waiting:
+            said = self.waiting
         elif now - self._first_finish > _SLOW_S:
             said = f"Waiting for {running}; the rest have finished."
         else:

@@ -14,12 +14,14 @@ from tpunb.driver.cells.remarks import Remarks
 from tpunb.driver.gate import Gate
 from tpunb.driver.hosts.pool import Hosts
 from tpunb.driver.lockstep.ledgers import Ledgers
+from tpunb.driver.lockstep.referee import Referee
+from tpunb.driver.lockstep.stall_reports import describe_differences, refused_cell
 from tpunb.driver.output.overflow import OutputLimit, OverflowFolder
 from tpunb.driver.output.transcript import DisplayIds, Transcript
 from tpunb.driver.state import Event, State
 from tpunb.errors import CellError, OutOfStepError, TpunbError
 from tpunb.protocol import host_events as events
-from tpunb.protocol.host_calls import Call, R, ReadLibtpuErrors
+from tpunb.protocol.host_calls import Call, DescribeSmallVariables, R, ReadLibtpuErrors
 from tpunb.protocol.messages import Finished, Output, Raised, Run
 from tpunb.protocol.reports import without_interrupts
 
@@ -34,6 +36,7 @@ class CellRunner:
         self.remarks = Remarks()
         self.overflow = OverflowFolder()
         self.cell: Cell | None = None
+        self.referee = Referee(hosts, lambda: self.busy, lambda: self.cell, self._note)
         self.reset()
 
     def reset(self) -> None:
@@ -48,6 +51,7 @@ class CellRunner:
         self._callbacks: Counter[int] = Counter()  # how many each host has yet to end
         self._display_ids = DisplayIds()
         self.remarks.reset()
+        self.referee.reset()
         for host in self._hosts.by_index:
             for warning in host.report.warnings:
                 self.remarks.warn(warning)
@@ -95,13 +99,15 @@ class CellRunner:
     def receive(self, host: int, event: events.Event) -> None:
         cell = self.cell if self.cell and host in self.cell.running else None
         if isinstance(event, events.Note):
-            (self.cell.note if self.cell else self.remarks.keep_note)(event.text)
+            self._note(event.text)
         elif cell:
             cell.receive(host, event)
         elif isinstance(event, events.Output):
             self.remarks.keep_output(host, event)
         if isinstance(event, events.Launched | events.CellDone) and event.ledger:
             self.ledgers.note(host, event.ledger)
+        if isinstance(event, events.Waiting):
+            self.referee.look()
         if isinstance(event, events.CellDone):
             self._unfinished.discard(host)
             if event.names is not None:
@@ -122,6 +128,8 @@ class CellRunner:
 
     async def _judge(self, cell: Cell, finished: Finished) -> Finished:
         errors: list[Raised] = without_interrupts(finished.errors)
+        if cell.refusals:
+            errors = [error for error in errors if error.name != OutOfStepError.__name__]
         self.raised_on = sorted(host for error in errors or finished.errors for host in error.hosts)
         if State.HOST_LOST in self._gate:
             raise self._gate.cause(State.HOST_LOST)
@@ -129,7 +137,21 @@ class CellRunner:
             [log] = await self._hosts.try_ask(ReadLibtpuErrors(), [min(self._halted)], wait_s=5)
             cell.note(f"{self._gate.cause(State.HALTED)}\n{log}".strip())
         await self.ledgers.check(self.busy, errors)
+        if cell.refusals and not self._halted:
+            differences = await self._find_differences(cell.request.code, finished.hosts)
+            if not finished.stopped_by:
+                raise refused_cell(cell.refusals[0], finished.hosts, errors, differences)
+            if differences:
+                cell.note(differences)
         return finished
+
+    async def _find_differences(self, code: str, hosts: list[int]) -> str:
+        answers = await self._hosts.try_ask(DescribeSmallVariables(code), hosts, wait_s=1)
+        found = zip(hosts, answers, strict=True)
+        return describe_differences({host: own for host, own in found if isinstance(own, dict)})
+
+    def _note(self, text: str) -> None:
+        (self.cell.note if self.cell else self.remarks.keep_note)(text)
 
     async def _check_between_cells(self) -> None:
         with contextlib.suppress(OutOfStepError):  # the next cell is told

@@ -14,11 +14,13 @@ from tpunb.driver.gate import Gate
 from tpunb.driver.hosts.packages import Packages
 from tpunb.driver.hosts.pool import Actors, Hosts, OnStage
 from tpunb.driver.hosts.startup_settings import StartupSettings
+from tpunb.driver.lockstep.peers import connect_peers
 from tpunb.driver.metrics.recorder import Recorder
 from tpunb.driver.metrics.sampling import keep_sampling
 from tpunb.driver.state import Action, Event, State
 from tpunb.errors import ClusterError, HostLostError
 from tpunb.host.startup import OWNER_VARIABLE
+from tpunb.protocol import GUARD_VARIABLE
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol import host_events as events
 from tpunb.protocol import messages as m
@@ -39,6 +41,7 @@ class Kernels:
         self.on_stage, self._on_activity, self._on_comm = on_stage, on_activity, on_comm
         self._sampling: asyncio.Task[None] | None = None
         self._silent: list[int] = []
+        self._guard = ""  # the mode that the kernels started in
         self.gate = Gate()
         self.hosts = Hosts(actors, self._on_event)
         self.runner = CellRunner(self.hosts, self.gate)
@@ -57,6 +60,7 @@ class Kernels:
             await self.packages.install(install, self.env)
         await self.hosts.start(lambda host: {**self.env, **self.settings.of(host)}, self.on_stage)
         self.settings.accept()
+        self._guard = self.env.get(GUARD_VARIABLE, "agree")
         self.runner.reset()
         self.comm_keys.clear()
         self.starts += 1
@@ -65,9 +69,13 @@ class Kernels:
             self.recorder = Recorder([host.info for host in self.hosts.by_index])
             self._sampling = asyncio.create_task(keep_sampling(self.hosts, self.recorder))
         self.recorder.forget_launches()
+        if warning := await connect_peers(self.hosts):
+            self.runner.remarks.warn(warning)
 
     async def set_env(self, changed: dict[str, str]) -> None:
         await self.gate.admit(Action.SET_ENV)
+        if (mode := changed.get(GUARD_VARIABLE)) not in (None, self._guard):
+            self.runner.remarks.keep_note(f"--guard {mode} takes effect at the next %tpu_restart.")
         await self.hosts.try_ask(calls.SetEnv(changed), wait_s=_ANSWER_S)
 
     async def install(self, request: m.Install) -> m.Installed:
@@ -98,6 +106,7 @@ class Kernels:
     async def close(self) -> None:
         if self._sampling:
             self._sampling.cancel()
+        self.runner.referee.reset()
         await self.hosts.stop()  # before the groups go, so the next holder finds the chips free
         await self.hosts.try_ask(calls.DiscardSnapshot(), wait_s=_ANSWER_S)
         self.hosts.actors.release()

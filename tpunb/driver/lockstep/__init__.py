@@ -1,1 +1,1 @@
-"""Comparing the hosts' ledgers, and stopping them at one step."""
+"""Judging the hosts' waits and ledgers, and stopping them at one step."""

@@ -23,13 +23,13 @@ class Stopping:
         self._all = sorted(running)
         self._progress_at, self._patience_s = time.monotonic(), float(STALLED_S)
         self._behind = 0
-        self._is_forced = False
+        self.is_forced = False
         self._task = asyncio.create_task(self._stop_together())
 
     def force(self) -> None:
         """A plain interrupt, wherever each host is."""
         self._task.cancel()
-        self._is_forced, self._behind = True, 0
+        self.is_forced, self._behind = True, 0
         self._progress_at, self._patience_s = time.monotonic(), STALLED_S
         self._hosts.tell(Interrupt(self._cell), self._running)
 
@@ -43,7 +43,7 @@ class Stopping:
         text = f"Stopping: waiting for {name_hosts(self._running)}"
         if self._behind:
             text += f", with {self._behind:,} to launch before the common step"
-        return text + ("." if self._is_forced else ". Stop again to interrupt at once.")
+        return text + ("." if self.is_forced else ". Stop again to interrupt at once.")
 
     async def _stop_together(self) -> None:
         target = await self._aim(_LOOPING_S)
@@ -51,21 +51,21 @@ class Stopping:
         while target:
             await asyncio.sleep(_LOOK_S)
             positions = await self._ask(GetPosition())
-            clocks = [position.clocks[target[0]] for position in positions]
+            clocks = [position.clocks[target.clock] for position in positions]
             any_stopped = any(position.has_stopped for position in positions)
             if counts != (counts := [clock.count for clock in clocks]):
                 self._progress_at = time.monotonic()
-            self._behind = max(0, target[1] - min(counts))
+            self._behind = max(0, target.count - min(counts))
             self._patience_s = max(STALLED_S, *(2.5 * clock.usual_pause_s for clock in clocks))
             is_level = len(set(counts)) == 1
             if is_level and not any_stopped and all(c.has_stopped(_LOOP_OVER_S) for c in clocks):
                 target = await self._aim(_LOOP_OVER_S)
         self.force()
 
-    async def _aim(self, least_s: float) -> tuple[int, int] | None:
+    async def _aim(self, least_s: float) -> StopAt | None:
         positions = await self._ask(GetPosition(hold=True))
         if target := choose_target(positions, least_s):
-            self._hosts.tell(StopAt(*target), self._all)
+            self._hosts.tell(target, self._all)
         return target
 
     async def _ask(self, call: GetPosition) -> list[Position]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import faulthandler
+import functools
 import gc
 import os
 import signal
@@ -16,6 +17,9 @@ from tpunb._util.hostsets import host_ranges
 from tpunb.errors import ReservationError
 from tpunb.host.kernel.app import create_app
 from tpunb.host.kernel.diagnostics.introspection import Introspection
+from tpunb.host.kernel.lockstep.agreement.barriers import Barriers
+from tpunb.host.kernel.lockstep.agreement.offers import Agreement
+from tpunb.host.kernel.lockstep.agreement.waits import WaitReports
 from tpunb.host.kernel.lockstep.guard import Guard
 from tpunb.host.kernel.lockstep.interrupts import Interrupts
 from tpunb.host.kernel.lockstep.launch_reports import report_launches
@@ -31,8 +35,9 @@ from tpunb.host.kernel.transfer.files import Files
 from tpunb.host.kernel.transfer.streams import Streams
 from tpunb.host.kernel.transfer.variables import Variables
 from tpunb.host.workspace import Workspace
+from tpunb.protocol import GUARD_VARIABLE
 from tpunb.protocol.host_calls import DeviceReport, KernelPlan
-from tpunb.protocol.host_events import Note
+from tpunb.protocol.host_events import Note, Waiting
 
 
 def main(folder: str, events_fd: int, side_fd: int) -> None:
@@ -57,6 +62,9 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
     plan, kernel, shell = start.plan, app.kernel, app.kernel.shell
     workspace, ledger = Workspace.of_this_kernel(), Ledger()
     guard, streams = Guard(ledger, interrupts), Streams(plan.address)
+    report_wait = functools.partial(outbox.send_past_capture, Waiting())
+    agreement, barriers = Agreement(guard, report_wait), Barriers(report_wait)
+    waits = WaitReports(agreement, barriers, shell.compile)
     services, reloader = Services(kernel, guard), Reloader(shell.user_ns, workspace.work)
     kernel.before_cell, kernel.after_cell = reloader.reload, services.after_cell
     kernel.ledger = ledger
@@ -69,7 +77,8 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
 
             report, own_services = start_ray(reloader), list[object]()
         else:
-            report, own_services = _start_jax(plan, shell, guard, services, reloader)
+            report, own_services = _start_jax(plan, shell, guard, agreement, services, reloader)
+            barriers.watch()
             settings.watch(outbox)
     except Exception as error:
         side.answer(call_id, ReservationError(f"{type(error).__name__}: {error}"))
@@ -85,10 +94,12 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
         side.serve(
             services,
             guard,
+            agreement,
+            waits,
             streams,
             Variables(shell.user_ns, streams, ledger),
             Files(workspace, streams, reloader),
-            Introspection(shell, guard.counted_threads),
+            Introspection(shell, guard.counted_threads, waits),
             *own_services,
         )
         side.answer(call_id, report)
@@ -99,9 +110,14 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
 
 
 def _start_jax(
-    plan: KernelPlan, shell: HostShell, guard: Guard, services: Services, reloader: Reloader
+    plan: KernelPlan,
+    shell: HostShell,
+    guard: Guard,
+    agreement: Agreement,
+    services: Services,
+    reloader: Reloader,
 ) -> tuple[DeviceReport, list[object]]:
-    from tpunb.host.kernel.diagnostics import device_memory
+    from tpunb.host.kernel.diagnostics import device_memory, equality
     from tpunb.host.kernel.lockstep import launch_hooks
     from tpunb.host.kernel.output import array_repr
     from tpunb.host.kernel.snapshot import variables
@@ -109,10 +125,13 @@ def _start_jax(
 
     report = jax_start.start_jax(plan)
     array_repr.describe_sharded_arrays(shell, services.chip_of)
-    shell.interrupts.fragile_file = launch_hooks.__file__
-    report = dataclasses.replace(report, sees_launches=launch_hooks.install(guard.on_launch))
+    shell.interrupts.is_fragile = launch_hooks.is_launching
+    is_wanted = os.environ.get(GUARD_VARIABLE) != "detect"
+    sees, can_agree = launch_hooks.install(guard.on_launch, agreement if is_wanted else None)
+    report = dataclasses.replace(report, sees_launches=sees, can_agree=can_agree)
     return report, [
         device_memory.DeviceMemory(),
+        equality.SmallVariables(shell),
         variables.VariableSnapshot(shell, guard.ledger, reloader),
     ]
 

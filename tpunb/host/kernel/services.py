@@ -30,7 +30,7 @@ class Services:
         pass
 
     def start_cell(self, call: calls.StartCell) -> None:
-        self._guard.begin_cell(call.hosts)
+        self._guard.begin_cell(call.number, call.hosts)
         self._kernel.io_loop.add_callback(self._kernel.run_slice_cell, call)
 
     def after_cell(self) -> CellDone:
@@ -41,10 +41,9 @@ class Services:
             self._reported_serial, done.ledger = self._ledger.serial, self._ledger.summary()
         if (names := list(shell.variables())) != self._reported_names:
             self._reported_names = done.names = names
-        if (point := shell.interrupts.stopped_at) and point.in_loop:
+        if (point := shell.interrupts.stopped_at) and point.when:
             place = name_place(point.filename, point.line, shell.compile)
-            counters = ", ".join(f"{name} = {value}" for name, value in point.counters.items())
-            done.stop_point = f"after the step{counters and ' with '}{counters} ({place})"
+            done.stop_point = f"{point.when} ({place}){point.remark}"
         return done
 
     def deliver_comm(self, call: calls.DeliverComm) -> Future[None]:

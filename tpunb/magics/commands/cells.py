@@ -13,6 +13,8 @@ from tpunb.magics.remotes import join, remote_for
 
 _WAIT = LineParser("%tpu_wait", "[--driver]", driver=True)
 _STACKS = LineParser("%tpu_stacks", "[--driver]", driver=True)
+_CHECK = LineParser("%tpu_check", "NAME…")
+_CHECK.add_argument("names", nargs="+")
 _DEBUG = LineParser("%tpu_debug", "[HOST] [--driver]", driver=True)
 _DEBUG.add_argument("host", nargs="?")
 _DEBUG.add_argument("--host", dest="named_host")
@@ -86,7 +88,7 @@ class CellMagics(Magics):
     def tpu_stacks(self, line: str) -> None:
         """%tpu_stacks [--driver]
 
-        Show where each host is now, even if it hangs.
+        Show where each host and its threads are now, even if they hang.
 
         --driver  Show where the driver is instead.
 
@@ -99,11 +101,25 @@ class CellMagics(Magics):
         print(describe_stacks(remote_for(self.shell, _STACKS.parse(line).driver).stacks()))
 
     @line_magic
+    def tpu_check(self, line: str) -> None:
+        """%tpu_check NAME…
+
+        Tell whether these variables are equal on all hosts, replicated arrays included, and show
+        the first leaf that is not.
+
+        Example:
+            %tpu_check params key
+        """
+        names = _CHECK.parse(line).names
+        for name, difference in current().check(*names).items():
+            print(difference or f"{name} is equal on all hosts.")
+
+    @line_magic
     def tpu_debug(self, line: str) -> None:
         """%tpu_debug [HOST] [--driver]
 
-        Open pdb on the last cell's error. Computing on a sharded array there puts the hosts out
-        of step.
+        Open pdb on the last cell's error. A collective there is refused, since only one host
+        would launch it.
 
         HOST, --host HOST  The host to look at. By default the first that raised.
         --driver           Look at the driver's error instead.

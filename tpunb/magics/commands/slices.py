@@ -62,7 +62,8 @@ class SliceMagics(Magics):
     @line_magic
     def tpu_slice(self, line: str) -> None:
         """%tpu_slice TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m]
-                                 [--env NAME[=VALUE]] [--pip PACKAGES] [--sync PATH] [--force]
+                                 [--env NAME[=VALUE]] [--pip PACKAGES] [--sync PATH]
+                                 [--guard agree|detect] [--force]
 
         Reserve a whole slice and start JAX on every host, or reattach to the one held already.
         With no shape, it opens the picker.
@@ -74,6 +75,7 @@ class SliceMagics(Magics):
         --env NAME[=VALUE]  Set a variable, by default to the notebook's value. Repeatable.
         --pip PACKAGES      Install these, as %tpu_pip does.
         --sync [PATH]       Ship this folder, as %tpu_sync does. Repeatable.
+        --guard detect      Compare hosts after launches, not before. For very short steps.
         --force             Take over a slice of that name from another owner.
 
         Example:

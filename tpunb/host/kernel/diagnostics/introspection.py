@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
+import textwrap
 import threading
 from typing import Any
 
@@ -14,6 +15,7 @@ from IPython.utils.tokenutil import token_at_cursor
 
 from tpunb.errors import TpunbError
 from tpunb.host.kernel.diagnostics.code_origin import library_of
+from tpunb.host.kernel.lockstep.agreement.waits import WaitReports
 from tpunb.host.kernel.output.tracebacks import describe_stack
 from tpunb.host.kernel.shell import HostShell
 from tpunb.protocol import host_calls as calls
@@ -27,16 +29,25 @@ _NEEDS_A_TERMINAL = {"interact", "debug", "commands", "run", "restart"}
 
 
 class Introspection:
-    def __init__(self, shell: HostShell, counted_threads: set[int]) -> None:
-        self._shell, self._counted_threads = shell, counted_threads
+    def __init__(self, shell: HostShell, counted_threads: set[int], waits: WaitReports) -> None:
+        self._shell, self._counted_threads, self._waits = shell, counted_threads, waits
         self._completing = threading.Lock()
         shell.Completer.use_jedi = False  # it takes seconds on JAX
 
     def stack(self, call: calls.GetStack) -> str:
-        if not self._shell.is_in_cell:
-            return ""
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
-        return describe_stack(frame, self._shell.compile)
+        """The cell's, and that of each thread that is in the user's code or waits for hosts."""
+        frames, waits, parts = sys._current_frames(), self._waits.by_thread(), list[str]()
+        for thread in threading.enumerate():
+            frame = frames.get(thread.ident or 0)
+            text = describe_stack(frame, self._shell.compile) if frame else ""
+            if thread.ident in waits:
+                text = f"{text}\n(waiting {waits[thread.ident]})".lstrip()
+            if thread is threading.main_thread():
+                is_starting = self._shell.is_in_cell and not text
+                parts.insert(0, "(awaiting, or starting the cell)" if is_starting else text)
+            elif text:
+                parts.append(f"in the thread {thread.name}:\n{textwrap.indent(text, '  ')}")
+        return "\n".join(filter(None, parts))
 
     def complete(self, call: calls.Complete) -> list[tuple[int, str, str]]:
         with self._completing, provisionalcompleter():

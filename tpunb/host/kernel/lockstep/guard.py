@@ -13,6 +13,7 @@ from typing import Any
 from tpunb.host.kernel.lockstep.interrupts import Interrupts
 from tpunb.host.kernel.lockstep.ledger import Ledger
 from tpunb.host.kernel.lockstep.programs import Program
+from tpunb.host.kernel.lockstep.stop_points import StopPoint
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol.host_events import LedgerSummary
 
@@ -30,7 +31,8 @@ class _Clock:
         count, times = self.count, list(self.times)
         pauses = sorted(later - earlier for earlier, later in pairwise(times))
         usual = pauses[-2] if pauses[1:] else 0.0  # the longest is often a compile
-        return calls.Clock(count, time.monotonic() - times[-1] if times else 0.0, usual)
+        pace = sum(pauses[:-1]) / max(1, len(pauses) - 1)
+        return calls.Clock(count, time.monotonic() - times[-1] if times else 0.0, usual, pace)
 
 
 class Guard:
@@ -40,16 +42,16 @@ class Guard:
         self.ledger, self._interrupts = ledger, interrupts
         self.counted_threads = {threading.get_ident()}
         self._may_go = threading.Event()
-        self.begin_cell("")
+        self.begin_cell(0, "")
 
-    def begin_cell(self, hosts: str) -> None:
-        self._hosts, self._clocks = hosts, (_Clock(), _Clock())
-        self._is_alone = hosts.isdecimal()
+    def begin_cell(self, number: int, hosts: str) -> None:
         self.end_cell()
+        self.cell, self._hosts, self._clocks = number, hosts, (_Clock(), _Clock())
+        self._is_alone = hosts.isdecimal()
 
     def end_cell(self) -> None:
-        self._is_stopping = False
-        self._target: tuple[_Clock, int] | None = None
+        self.cell, self._is_stopping = 0, False
+        self._target: calls.StopAt | None = None
         self._may_go.set()
 
     def on_launch(self, program: Program | None, outputs: Sequence[Any]) -> None:
@@ -68,9 +70,16 @@ class Guard:
         clock.times.append(time.monotonic())
         if self._is_stopping:
             self._may_go.wait()
-            due = self._target and self._target[0] is clock and clock.count >= self._target[1]
-            if due and not self._interrupts.stopped_at:
-                self._interrupts.stop_points.stop_after_iteration(sys._getframe())
+            target = self._target
+            if target and self._clocks[target.clock] is clock and not self._interrupts.stopped_at:
+                past, stop_points = clock.count - target.count, self._interrupts.stop_points
+                stop_points.stop_after_step(sys._getframe(), past, target.spare)
+
+    def stop_before(self, program: Program) -> KeyboardInterrupt:
+        """For a Stop that finds the cell waiting for other hosts."""
+        self._interrupts.stop_points.disarm()
+        self._interrupts.stopped_at = StopPoint.before(program.label, sys._getframe())
+        return KeyboardInterrupt()
 
     def position(self, call: calls.GetPosition) -> calls.Position:
         if call.hold:
@@ -80,7 +89,7 @@ class Guard:
         return calls.Position(clocks, self._interrupts.stopped_at is not None)
 
     def stop_at(self, call: calls.StopAt) -> None:
-        self._target = (self._clocks[call.clock], call.count)
+        self._target = call
         self._may_go.set()
 
     def interrupt(self, call: calls.Interrupt) -> None:

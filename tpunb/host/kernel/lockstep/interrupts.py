@@ -8,8 +8,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 from tpunb.host.kernel.lockstep.stop_points import StopPoint, StopPoints
@@ -29,7 +29,8 @@ class Interrupts:
         self.awaiting: asyncio.Future[Any] | None = None
         self.stop_points = StopPoints(self._on_boundary)
         self.stopped_at: StopPoint | None = None
-        self.fragile_file = ""  # a Stop that lands under its code waits for the statement's end
+        # A Stop that lands under such code waits for the statement's end.
+        self.is_fragile: Callable[[CodeType], bool] = lambda _: False
 
     def install(self) -> None:
         signal.signal(signal.SIGINT, self._on_signal)
@@ -81,15 +82,15 @@ class Interrupts:
             # Raising here would land in the event loop, and end the kernel.
             self.awaiting.get_loop().call_soon_threadsafe(self.awaiting.cancel)
             return
-        if frame and self._is_fragile(frame) and self._in_user_code:
+        if frame and self._is_under_fragile_code(frame) and self._in_user_code:
             self.stop_points.stop_after_statement(frame)
             return
         self._pending = True
         self._raise_if_pending()
 
-    def _is_fragile(self, frame: FrameType | None) -> bool:
+    def _is_under_fragile_code(self, frame: FrameType | None) -> bool:
         # Raising there would leave a launch uncounted, and lose outputs whose inputs were donated.
-        while frame and frame.f_code.co_filename != self.fragile_file:
+        while frame and not self.is_fragile(frame.f_code):
             frame = frame.f_back
         return frame is not None
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import dis
 import functools
-from dataclasses import dataclass
 from types import CodeType
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
@@ -20,17 +20,23 @@ _COLLECTS = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Loop:
     start: int  # where an iteration begins, as an offset
     end: int
     is_comprehension: bool
+    is_for: bool
     stored: tuple[str, ...]  # the names that it assigns, a `for` loop's own first
 
 
 def loops_around(code: CodeType, offset: int) -> list[Loop]:
     """Innermost first."""
-    return [loop for loop in _loops(code) if loop.start <= offset <= loop.end]
+    around: list[Loop] = []
+    for loop in _loops(code):
+        # Before Python 3.14, a `continue` in a `while` looks like a shorter loop around it.
+        if loop.start <= offset <= loop.end and all(inner.end < loop.end for inner in around):
+            around.append(loop)
+    return around
 
 
 @functools.lru_cache(maxsize=256)
@@ -48,8 +54,17 @@ def _loops(code: CodeType) -> list[Loop]:
             body = [step for step in instructions[:position] if step.offset >= jump.argval]
             last = next((s.opname for s in reversed(body) if s.opname != "EXTENDED_ARG"), "")
             collects = last in _COLLECTS or code.co_name in _COMPREHENSIONS
-            loops[jump.argval] = Loop(jump.argval, jump.offset, collects, _stored_names(body))
-    return sorted(loops.values(), key=lambda loop: -loop.start)
+            is_for = any(step.opname == "FOR_ITER" for step in body[:2])
+            loop = Loop(jump.argval, jump.offset, collects, is_for, _stored_names(body))
+            loops[jump.argval] = loop
+    found = sorted(loops.values(), key=lambda loop: -loop.start)
+    return [_without_inner_counters(loop, found) for loop in found]
+
+
+def _without_inner_counters(loop: Loop, loops: list[Loop]) -> Loop:
+    inner = [other for other in loops if other.is_for and loop.start < other.start < loop.end]
+    theirs = {name for other in inner for name in other.stored[:1]}
+    return dataclasses.replace(loop, stored=tuple(n for n in loop.stored if n not in theirs))
 
 
 def _without_handlers(instructions: list[dis.Instruction]) -> list[dis.Instruction]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpunb._util.hostsets import host_ranges
+from tpunb.protocol.host_calls import Shapes
 
 _COLLECTIVE = re.compile(
     r" = ([^\n]*?) (all-(?:reduce|gather|to-all)|ragged-all-to-all|reduce-scatter"
@@ -18,6 +19,7 @@ _REDUCER = re.compile(r"to_apply=%?([\w.-]+)")
 _LAST_OPCODE = re.compile(
     r"^%?([\w.-]+) .*\{\n(?:  .*\n)*?  ROOT \S+ = .*? ([\w-]+)\(", re.MULTILINE
 )
+_PARAMETERS = re.compile(r"entry_computation_layout=\{(.*?)->")
 # Pallas kernels that talk to other chips are opaque calls, which say so in their settings.
 _TALKING_KERNEL = re.compile(r'has_communication\\?"?: ?true')
 _SHOWN_OUTPUTS = 2
@@ -29,18 +31,22 @@ class Program:
     digest: int
     hosts: str  # those whose devices it runs on, like "0-3"
     communicates: bool
+    inputs: Shapes = ()  # for messages
 
 
 def hosts_of(shardings: Sequence[Any]) -> set[int]:
     return {device.process_index for sharding in set(shardings) for device in sharding.device_set}
 
 
-def describe(name: str, hlo: str, shapes: list[str], hosts: Collection[int]) -> Program:
+def describe(
+    name: str, hlo: str, shapes: list[str], hosts: Collection[int], inputs: Shapes
+) -> Program:
     collectives = find_collectives(hlo)
     shown = ", ".join(shapes[:_SHOWN_OUTPUTS] + ["…"] * (len(shapes) > _SHOWN_OUTPUTS))
     label = f"{name.removeprefix('jit_')} → {shown or 'nothing'}"
-    digest = zlib.crc32(repr((name, shapes, collectives)).encode())
-    return Program(label, digest, host_ranges(hosts), bool(collectives))
+    parameters = _PARAMETERS.findall(hlo[: hlo.find("\n")])
+    digest = zlib.crc32(repr((name, parameters, shapes, collectives)).encode())
+    return Program(label, digest, host_ranges(hosts), bool(collectives), inputs)
 
 
 def find_collectives(hlo: str) -> list[str]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -24,14 +24,40 @@ _FRAMEWORKS = {
 }
 _ENDS_STATEMENT = ("STORE_", "POP_TOP", "POP_JUMP", "DELETE_")
 _SHOWN_COUNTERS = 2
+_LONG_LOOP = 64  # rounds
 
 
 @dataclass
 class StopPoint:
     filename: str
     line: int
-    counters: dict[str, int] = field(default_factory=dict)
-    in_loop: bool = False
+    when: str = ""  # empty between two statements
+    remark: str = ""
+
+    @classmethod
+    def before(cls, program: str, frame: FrameType) -> StopPoint:
+        user = next(_user_frames(frame), frame)
+        return cls(user.f_code.co_filename, user.f_lineno, f"before launching {program}")
+
+
+@dataclass
+class _Level:
+    """One of the loops around a launch."""
+
+    frame: FrameType
+    loop: Loop
+    line: int
+    count: int | None = None  # its counter, when it last went round
+
+    def counters(self) -> list[tuple[str, int]]:
+        scope = {**self.frame.f_globals, **self.frame.f_locals}
+        whole = [(name, scope[name]) for name in self.loop.stored if type(scope.get(name)) is int]
+        return [pair for pair in whole if pair[0] != "_"] or whole
+
+    def proves_long(self) -> bool:
+        """Call it as the loop goes round. A counter that goes in strides proves nothing."""
+        earlier, self.count = self.count, next((count for _, count in self.counters()), None)
+        return earlier is not None and self.count == earlier + 1 > _LONG_LOOP
 
 
 class StopPoints:
@@ -39,29 +65,32 @@ class StopPoints:
         self._on_stop = on_stop
         self._traced: set[FrameType] = set()
         self._earlier_trace: Any = None
+        self._levels: list[_Level] = []  # innermost first
+        self._awaits_outer = False
         self.armed = False
 
-    def stop_after_iteration(self, frame: FrameType) -> None:
-        """When a loop around `frame` next goes round. With no loop, after the statement."""
-        around = {user: loops_around(user.f_code, user.f_lasti) for user in _user_frames(frame)}
-        for comprehension in (False, True):
-            innermost = {
-                user: loop
-                for user, loops in around.items()
-                for loop in reversed(loops)
-                if loop.is_comprehension == comprehension
-            }
-            if innermost:
-                self._trace({f: self._loop_tracer(f, loop) for f, loop in innermost.items()})
+    def stop_after_step(self, frame: FrameType, past: int, spare: int) -> None:
+        """Call it at each launch. `past` counts from the one that all hosts stop after.
+
+        For `spare` launches it waits for the loop around that launch's own to go round, and for
+        as many again for its own. Then any loop will do. Only counts decide, so hosts do alike.
+        """
+        if past < 0:
+            return
+        if not self._levels or past >= 2 * spare:
+            self._levels = _levels_around(frame)
+            if not self._levels:
+                self.stop_after_statement(frame)
                 return
-        self.stop_after_statement(frame)
+            self._trace({level.frame: self._loop_tracer(level.frame) for level in self._levels})
+        self._awaits_outer = past < spare and len(self._levels) > 1
 
     def stop_after_statement(self, frame: FrameType) -> None:
         self._trace({user: self._statement_tracer() for user in _user_frames(frame)})
 
     def disarm(self) -> None:
         if self.armed:
-            self.armed = False
+            self.armed, self._levels = False, []
             sys.settrace(self._earlier_trace)
             while self._traced:
                 frame = self._traced.pop()
@@ -75,19 +104,29 @@ class StopPoints:
             frame.f_trace, frame.f_trace_opcodes = tracer, True
         sys.settrace(lambda *_: None)  # new calls stay untraced
 
-    def _loop_tracer(self, launching: FrameType, innermost: Loop) -> Any:
-        previous, line = launching.f_lasti, launching.f_lineno
+    def _loop_tracer(self, launching: FrameType) -> Any:
+        previous = launching.f_lasti
 
         def trace(frame: FrameType, event: str, _: object) -> Any:
             nonlocal previous
             if event == "opcode":
-                if frame.f_lasti <= innermost.start < previous:
-                    counters = _counters(frame)
-                    self._stop(StopPoint(frame.f_code.co_filename, line, counters, in_loop=True))
+                if frame.f_lasti < previous:
+                    self._on_jump_back(frame, previous)
                 previous = frame.f_lasti
             return trace
 
         return trace
+
+    def _on_jump_back(self, frame: FrameType, origin: int) -> None:
+        going_round = [
+            depth
+            for depth, level in enumerate(self._levels)
+            if level.frame is frame and frame.f_lasti <= level.loop.start < origin
+        ]
+        if going_round and (
+            going_round[-1] or not self._awaits_outer or self._levels[0].proves_long()
+        ):
+            self._stop(_after_step(self._levels[going_round[-1] :]))
 
     def _statement_tracer(self) -> Any:
         # A line event can fall between a call and the storing of its result.
@@ -118,11 +157,23 @@ def _user_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _counters(frame: FrameType) -> dict[str, int]:
-    stored = [
-        name for loop in loops_around(frame.f_code, frame.f_lasti)[:1] for name in loop.stored
+def _levels_around(frame: FrameType) -> list[_Level]:
+    levels = [
+        _Level(user, loop, user.f_lineno)
+        for user in _user_frames(frame)
+        for loop in loops_around(user.f_code, user.f_lasti)
     ]
-    scope = {**frame.f_globals, **frame.f_locals}
-    whole = [(name, scope[name]) for name in stored if type(scope.get(name)) is int]
-    named = [pair for pair in whole if pair[0] != "_"]  # often an inner loop's, on some hosts only
-    return dict((named or whole)[:_SHOWN_COUNTERS])
+    return [level for level in levels if not level.loop.is_comprehension] or levels
+
+
+def _after_step(levels: list[_Level]) -> StopPoint:
+    ended, *enclosing = levels
+    own = ended.counters()[:_SHOWN_COUNTERS]
+    outer = [pair for level in enclosing[::-1] for pair in level.counters()[:1] if pair not in own]
+    counters = ", ".join(f"{name} = {value}" for name, value in outer + own)
+    return StopPoint(
+        ended.frame.f_code.co_filename,
+        ended.line,
+        f"after the step{counters and ' with '}{counters}",
+        ", which leaves the outer step unfinished" if enclosing else "",
+    )

@@ -100,8 +100,18 @@ def _frame_lines(
 
 
 def describe_stack(frame: FrameType, compiler: CellCompiler) -> str:
-    frames = _shown(traceback.extract_stack(frame))[1:]  # the first is the kernel's launcher
-    return "\n".join(describe_frames(frames, compiler)) or "(awaiting, or starting the cell)"
+    """Empty if none of it is the user's code."""
+    frames = _shown(traceback.extract_stack(frame))[1:]  # the first launched the kernel or thread
+    return "\n".join(describe_frames(frames, compiler))
+
+
+def describe_line(frame: FrameType | None, compiler: CellCompiler) -> str:
+    """The user's innermost line, with its source."""
+    frames = _shown(traceback.extract_stack(frame))[1:] if frame else []
+    for own in reversed(frames):
+        if library_of(own.filename) is None:
+            return f"{name_place(own.filename, own.lineno or 0, compiler)}: {own.line}"
+    return ""
 
 
 def _shown(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import functools
 import math
 import os
@@ -16,6 +14,7 @@ import jax
 import numpy as np
 
 from tpunb.errors import TpunbError
+from tpunb.host.kernel.diagnostics.cell_names import names_set_by
 from tpunb.host.kernel.lockstep.ledger import Ledger
 from tpunb.host.kernel.reload.reloader import Reloader
 from tpunb.host.kernel.shell import HostShell
@@ -60,7 +59,7 @@ class VariableSnapshot:
     def survey(self, call: calls.SurveyVariables) -> dict[str, str | None]:
         first_unsound = self._ledger.first_after(call.in_step_until)
         deadline = time.monotonic() + _DRAIN_S
-        suspects = _names_set_by(self._shell.transform_cell(call.suspect_code))
+        suspects = names_set_by(self._shell.transform_cell(call.suspect_code))
 
         def check(is_suspect: bool, array: Any) -> None:
             if isinstance(array, jax.Array):
@@ -142,21 +141,6 @@ class VariableSnapshot:
         with (folder / "arrays").open("wb") as file:
             saved["table"] = dumps([array_store.write(file, array) for _, array in arrays.values()])
         (folder / "variables").write_bytes(pickle.dumps(saved))
-
-
-def _names_set_by(code: str) -> set[str]:
-    """Assigned, or changed in place as by `losses.append(x)`."""
-    names = set()
-    with contextlib.suppress(SyntaxError):
-        for node in ast.walk(ast.parse(code)):
-            changed = node.func if isinstance(node, ast.Call) else node
-            if isinstance(getattr(node, "ctx", None), ast.Store) or (
-                changed is not node and isinstance(changed, ast.Attribute)
-            ):
-                while isinstance(changed, ast.Attribute | ast.Subscript):
-                    changed = changed.value
-                names.add(getattr(changed, "id", ""))
-    return names
 
 
 def _holds_host_numbers(value: Any) -> bool:
