@@ -15,7 +15,7 @@ class Voter:
     def __init__(self, kernel):
         self._kernel, self._machine = kernel, kernel.machine
         self._channel = calls.Channel(calls.CELL_THREAD, kernel.machine.everyone)
-        self._node = self._offer = None
+        self._node = self._offer = self._after_launch = None
         self._inbox = asyncio.Lock()  # it keeps messages in order through a freeze
         self._deliveries = set()
 
@@ -27,22 +27,27 @@ class Voter:
         cell = self._kernel.number * (asyncio.current_task() is self._kernel.cell)
         decided, intent = asyncio.Future(), hash((ord(program), cell))
         self._offer = program, intent, time.monotonic(), cell, decided
+        if cell:
+            self._after_launch = []
         self._node.vote(self._channel, intent)
         if (
             not decided.done()
             and not (await asyncio.wait([decided], timeout=calls.QUIET_WAIT_S))[0]
         ):
             self._machine.emit(events.Waiting())
-        if not isinstance(decision := await decided, Go):
+        decision = await decided
+        if cell:
+            for interrupt in self._after_launch:
+                asyncio.get_running_loop().call_soon(interrupt)
+            self._after_launch = None
+        if not isinstance(decision, Go):
             raise asyncio.CancelledError if decision.is_stop else OutOfStepError(decision.reason)
 
     def after_decision(self, interrupt):
-        if self._offer and self._offer[3]:
-            self._offer[-1].add_done_callback(
-                lambda _: asyncio.get_running_loop().call_later(0.001, interrupt)
-            )
-        else:
+        if self._after_launch is None:
             interrupt()
+        else:
+            self._after_launch.append(interrupt)
 
     def open_port(self, call: calls.OpenPeerPort):
         return 1

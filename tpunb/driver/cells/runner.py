@@ -36,7 +36,7 @@ class CellRunner:
         self.remarks = Remarks()
         self.overflow = OverflowFolder()
         self.cell: Cell | None = None
-        self.referee = Referee(hosts, lambda: self.busy, lambda: self.cell, self._note)
+        self._referee = Referee(hosts, lambda: self.busy, lambda: self.cell, self._note)
         self.reset()
 
     def reset(self) -> None:
@@ -51,7 +51,7 @@ class CellRunner:
         self._callbacks: Counter[int] = Counter()  # how many each host has yet to end
         self._display_ids = DisplayIds()
         self.remarks.reset()
-        self.referee.reset()
+        self._referee.refused.clear()
         for host in self._hosts.by_index:
             for warning in host.report.warnings:
                 self.remarks.warn(warning)
@@ -107,7 +107,7 @@ class CellRunner:
         if isinstance(event, events.Launched | events.CellDone) and event.ledger:
             self.ledgers.note(host, event.ledger)
         if isinstance(event, events.Waiting):
-            self.referee.look()
+            self._referee.look()
         if isinstance(event, events.CellDone):
             self._unfinished.discard(host)
             if event.names is not None:

@@ -106,7 +106,6 @@ class Kernels:
     async def close(self) -> None:
         if self._sampling:
             self._sampling.cancel()
-        self.runner.referee.reset()
         await self.hosts.stop()  # before the groups go, so the next holder finds the chips free
         await self.hosts.try_ask(calls.DiscardSnapshot(), wait_s=_ANSWER_S)
         self.hosts.actors.release()

@@ -28,14 +28,8 @@ class Referee:
     ) -> None:
         self._hosts, self._busy, self._cell, self._note = hosts, busy, cell, note
         self._looking: asyncio.Task[None] | None = None
-        self.reset()
-
-    def reset(self) -> None:
-        """The kernels are new, or gone."""
-        if self._looking:
-            self._looking.cancel()
-        self._looking, self._has_news = None, False
-        self._refused: dict[Channel, int] = {}  # each one's latest such round
+        self._has_news = False
+        self.refused: dict[Channel, int] = {}  # each one's latest such round, on these kernels
 
     def look(self) -> None:
         """A host has begun a long wait."""
@@ -53,7 +47,10 @@ class Referee:
 
     async def _judge(self) -> bool:
         busy = self._busy()  # a host that finishes meanwhile may have answered before it did
+        asked = self._hosts.by_index
         replies = await self._hosts.try_ask(GetWaits(), wait_s=_ANSWER_S)
+        if self._hosts.by_index is not asked:  # they were restarted
+            return False
         answers = {host: reply for host, reply in enumerate(replies) if isinstance(reply, Waits)}
         cell, stalls = self._cell(), find_stalls(answers, len(replies))
         ended = hopeless(stalls, answers, busy | self._busy())
@@ -69,9 +66,9 @@ class Referee:
         ) or bool(cell and len(answers) < len(replies))
 
     def _refuse(self, stall: Stall, cell: Cell | None) -> None:
-        if self._refused.get(stall.channel) == stall.round:
+        if self.refused.get(stall.channel) == stall.round:
             return
-        self._refused[stall.channel] = stall.round
+        self.refused[stall.channel] = stall.round
         reason, is_stop = describe_refusal(stall), bool(cell and cell.is_stopping)
         hosts = list(stall.waits) if cell and cell.is_interrupted else stall.first_to_refuse
         _log.info("Round %d of %s is refused on %s.", stall.round, stall.channel, hosts)
