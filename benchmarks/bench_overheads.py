@@ -1,16 +1,11 @@
-"""What the guard, the monitor and tpunb as a whole cost a training loop, and memory in transfers."""
+"""What the monitor costs a training loop, and memory in transfers and over many cells."""
 
 import contextlib
-import os
-import subprocess
-import sys
 import threading
 import time
 
 import psutil
 from harness import Notebook, alternate, private_state
-
-from tests.helpers import free_port
 
 LOOP = """
 import time, jax, jax.numpy as jnp
@@ -22,25 +17,6 @@ def loop(steps=150):
     for _ in range(steps): float(step(w)[1])
     return (time.perf_counter() - started) / steps
 loop(5);
-"""
-PLAIN = f"""
-import sys, jax
-from tpunb.host.kernel import gloo
-gloo.bind_to("127.0.0.1"); gloo.silence()
-jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1], cluster_detection_method="deactivate")
-{LOOP}
-for _ in sys.stdin: print(loop(), flush=True)
-"""
-GUARD = """
-import timeit
-from tpunb.host.kernel.guard import Guard
-from tpunb.host.kernel.ledger import Ledger
-from tpunb.host.kernel.programs import Program
-from tpunb.driver.step import find_mismatches
-guard, program, outputs = Guard(Ledger(), None), Program("", 1, "0-1", True), [w + n for n in range(10)]
-guard.begin_cell("0-1")
-per_launch = timeit.timeit(lambda: guard.on_launch(program, outputs), number=100_000) / 100_000
-per_cell = timeit.timeit(lambda: find_mismatches([guard.ledger.summary()] * 2, [0, 1]), number=1000) / 1000
 """
 
 
@@ -64,34 +40,7 @@ def peak_growth(process, work):
 
 def main(notebook):
     notebook.time("%load_ext tpunb\nimport tpunb\n%tpu_slice 2x2x2 v4")
-    notebook.time(f"%%tpu\n{LOOP}{GUARD}")
-    launch, cell = (
-        notebook.value(f"tpunb.current().pull('{name}', 0)") for name in ("per_launch", "per_cell")
-    )
-    print(
-        f"The guard takes {launch * 1e6:.1f} µs a launch with 10 outputs, and "
-        f"{cell * 1e3:.2f} ms a cell"
-    )
-
-    address, env = (
-        f"127.0.0.1:{free_port()}",
-        {**os.environ, "JAX_NUM_CPU_DEVICES": "4", "PJRT_NPROC": "32"},
-    )
-    pipes = {
-        "stdin": subprocess.PIPE,
-        "stdout": subprocess.PIPE,
-        "text": True,
-        "bufsize": 1,
-        "env": env,
-    }
-    plain = [
-        subprocess.Popen([sys.executable, "-c", PLAIN, address, str(n)], **pipes) for n in range(2)
-    ]
-
-    def plain_time():
-        for process in plain:
-            process.stdin.write("\n")
-        return max(float(process.stdout.readline()) for process in plain)
+    notebook.time(f"%%tpu\n{LOOP}")
 
     def monitored_time():
         notebook.time("monitor.start()")
@@ -104,15 +53,13 @@ def main(notebook):
         "get_ipython()); monitor.show(); monitor.stop()"
     )
     steps = alternate(
-        11, plain=plain_time, tpunb=lambda: loop_time(notebook), monitored=monitored_time
+        11, alone=lambda: loop_time(notebook), monitored=monitored_time
     )
     print(
         "A step takes",
         ", ".join(f"{1000 * seconds:.2f} ms {name}" for name, seconds in steps.items()),
         flush=True,
     )
-    for process in plain:
-        process.kill()
     notebook.time("monitor.close()")
 
     own = f"--job={notebook.value('tpunb.current().job_id')}"

@@ -1,18 +1,17 @@
 """Large slices, with simulated hosts behind the real driver logic and the real views."""
 
-import asyncio
 import json
 import random
 import time
 import tracemalloc
-from types import SimpleNamespace
 
 import harness  # noqa: F401
 
 from tests.browser import chromium
+from tests.simulated.clock import run_in_virtual_time
+from tests.simulated.held import held_slice
 from tests.simulated.infos import host_infos
 from tpunb import parse_shape
-from tpunb.driver.cells.runner import CellRunner
 from tpunb.driver.metrics.history import History
 from tpunb.driver.metrics.recorder import Recorder
 from tpunb.protocol import messages as m
@@ -22,20 +21,16 @@ from tpunb.widgets.monitor_data import delta_data
 from tpunb.widgets.picker_data import catalog_data
 
 
-async def cost_of_a_cell(count, cells=200):
-    def execute(index, code, cell):
-        for event in (["text", "stdout", "step 1\n"], ["done", cell["number"], None, {}]):
-            asyncio.get_running_loop().call_soon(runner.receive, index, event)
-
-    host, sent = SimpleNamespace(sees_launches=True, last_heard=float("inf")), []
-    runner = CellRunner(SimpleNamespace(by_index=[host] * count, execute=execute))
-    started = time.process_time()
-    for _ in range(cells):
-        await runner.run(m.Run(code=""), lambda event: sent.append(len(wire.encode(event))))
-    print(
-        f"{count} hosts: {1000 * (time.process_time() - started) / cells:.2f} ms and "
-        f"{sent[0]} B of output for a printed line"
-    )
+async def cost_of_a_cell(shape, cells=50):
+    async with held_slice(shape) as held:
+        started = time.process_time()
+        for _ in range(cells):
+            await held.run("print step")
+        output = next(event.body for event in held.events if isinstance(event.body, m.Output))
+        print(
+            f"{len(held.machines)} hosts: {1000 * (time.process_time() - started) / cells:.2f} ms "
+            f"and {len(wire.encode(output))} B of output for a printed line"
+        )
 
 
 def monitor_traffic():
@@ -95,8 +90,8 @@ def picker_drawing():
 
 
 if __name__ == "__main__":
-    for count in (4, 16, 64, 256):
-        asyncio.run(cost_of_a_cell(count))
+    for shape in ("4x4 v6e", "8x8 v6e", "16x16 v6e", "8x8x16 v5p"):
+        run_in_virtual_time(cost_of_a_cell(shape))
     monitor_traffic()
     history_size()
     picker_drawing()
