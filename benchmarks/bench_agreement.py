@@ -107,7 +107,9 @@ def steps():
                 flush=True,
             )
         queued = f"loop(20, {round(0.1 / round_s)}, False)[1]"
-        print(f"Dispatching a 100 ms step: {1000 * plain(queued):.2f} ms plain, {1000 * ours(queued):.2f} ms")
+        print(
+            f"Dispatching a 100 ms step: {1000 * plain(queued):.2f} ms plain, {1000 * ours(queued):.2f} ms"
+        )
 
 
 def launches():

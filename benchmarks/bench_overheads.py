@@ -52,9 +52,7 @@ def main(notebook):
         "from tpunb.widgets.monitor import Monitor\nmonitor = Monitor(tpunb.current(), "
         "get_ipython()); monitor.show(); monitor.stop()"
     )
-    steps = alternate(
-        11, alone=lambda: loop_time(notebook), monitored=monitored_time
-    )
+    steps = alternate(11, alone=lambda: loop_time(notebook), monitored=monitored_time)
     print(
         "A step takes",
         ", ".join(f"{1000 * seconds:.2f} ms {name}" for name, seconds in steps.items()),

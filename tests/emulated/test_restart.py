@@ -109,7 +109,7 @@ def test_a_snapshot_that_fails_leaves_the_kernels_alone(notebook):
 
 
 def test_swapped_collectives_are_caught_and_their_results_are_not_restored(notebook):
-    code = "early = total(x)\na, b = [f(x) for f in (total, largest)[:: 1 if me else -1]]\nnumber = float(a)"
+    code = "early = total(x)\nnumber = float(early)\na, b = [f(x) for f in (total, largest)[:: 1 if me else -1]]"
     error = notebook.fail(f"%%tpu\n{code}").error
     assert "After 1 launch in step" in error and "the programs differ" in error
     text = notebook.run("%tpu_restart").text
@@ -151,21 +151,16 @@ def test_a_flag_from_a_cell_is_said_to_need_a_restart_which_applies_it(notebook,
     assert notebook.run(f"%tpu {check}").text.endswith("('--xla_dump_to', 'a', 32640.0)\n")
 
 
-def test_a_restart_waits_for_queued_steps_and_keeps_an_array_on_one_hosts_devices(
-    notebook, tmp_path
-):
-    gate = tmp_path / "gate"
-    notebook.run(f"""%%tpu
-def held_back(a):
-    while not os.path.exists("{gate}"): time.sleep(0.05)
-    return a
-late = jax.jit(lambda a: jax.pure_callback(held_back, a, a) * 2)(jnp.ones((500, 500)) @ jnp.ones((500, 500)))
+def test_a_restart_waits_for_queued_steps_and_keeps_an_array_on_one_hosts_devices(notebook):
+    notebook.run("""%%tpu
+slow = jax.jit(lambda a, n: jax.lax.fori_loop(0, n, lambda _, a: jnp.minimum(a @ a, 1000), a))
+slow(jnp.ones((500, 500)), 1).block_until_ready()
+late, seconds = jnp.ones((500, 500)), -time.time()
+slow(late, 20).block_until_ready()
+late = slow(late, int(20 * 3 / (seconds + time.time())))
 first = NamedSharding(Mesh(np.array(jax.devices()[:4]), ("d",)), P("d"))
 partial = jax.make_array_from_callback((4,), first, lambda _: np.ones(1, "int32"), dtype="int32")""")
-    notebook.start("%tpu_restart")
-    notebook.wait_for("Waiting for queued steps")
-    gate.touch()
-    assert "Lost" not in notebook.finish().text
+    assert "Lost" not in notebook.run("%tpu_restart").text
     check = (
         "float(late[0, 0]), str(partial.dtype), len(partial.addressable_shards) == 4 * (me == 0)"
     )

@@ -187,7 +187,7 @@ class Link:
         self.before = lambda call: None
 
     def freeze(self, seconds):
-        self._free_at = time.monotonic() + seconds
+        self._free_at = max(self._free_at, time.monotonic() + seconds)
 
     def close(self):
         self._is_closed = True

@@ -41,7 +41,11 @@ class Voter:
                 asyncio.get_running_loop().call_soon(interrupt)
             self._after_launch = None
         if not isinstance(decision, Go):
-            raise asyncio.CancelledError if decision.is_stop else OutOfStepError(decision.reason)
+            raise (
+                asyncio.CancelledError
+                if cell and decision.is_stop
+                else OutOfStepError(decision.reason)
+            )
 
     def after_decision(self, interrupt):
         if self._after_launch is None:

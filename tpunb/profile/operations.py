@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Literal
 
-Activity = Literal["barrier", "compute", "collectives", "transfers", "waiting"]
+Activity = Literal["barrier", "compute", "collectives", "transfers", "agreement", "waiting"]
 
 BARRIER = "barrier-cores"  # a TPU core waits for the others; it is not on the line of operations
 

@@ -9,12 +9,12 @@ from statistics import fmean
 from typing import Any
 
 from tpunb.profile.operations import BARRIER, Activity, activity
-from tpunb.protocol import PROFILED_CELL
+from tpunb.protocol import PROFILED_CELL, PROFILED_WAIT
 
 Event = dict[str, Any]
 
 # Where events overlap, the time goes to the first of these.
-_PRECEDENCE: tuple[Activity, ...] = ("barrier", "compute", "collectives", "transfers")
+_PRECEDENCE: tuple[Activity, ...] = ("barrier", "compute", "collectives", "transfers", "agreement")
 _COMPILING = ("backend_compile", "lower_sharding_computation")
 
 
@@ -56,7 +56,9 @@ def read_trace(events: Sequence[Event], device_count: int) -> HostTimes:
             )
             operations[name] += span["dur"] / 1e6 / device_count
     seconds = dict.fromkeys(_PRECEDENCE, 0.0)
+    agreeing = [span for span in spans if span["name"] == PROFILED_WAIT]
     for own in by_device.values():
+        own["agreement"] = agreeing
         counted, before = list[Event](), 0.0
         for part in _PRECEDENCE:
             counted += own[part]
@@ -67,7 +69,7 @@ def read_trace(events: Sequence[Event], device_count: int) -> HostTimes:
         cell=_covered(span for span in spans if span["name"] == PROFILED_CELL) or _covered(spans),
         compiling=_covered(span for span in spans if span["name"].startswith(_COMPILING)),
         compute=seconds["compute"],
-        collectives=seconds["barrier"] + seconds["collectives"],
+        collectives=seconds["barrier"] + seconds["collectives"] + seconds["agreement"],
         transfers=seconds["transfers"],
         operations=operations,
     )

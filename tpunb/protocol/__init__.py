@@ -4,6 +4,7 @@ import re
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 PROFILED_CELL = "tpunb cell"  # the span in a trace that covers the cell
+PROFILED_WAIT = "tpunb agreement"  # and those in which a host waits for the others to vote
 PROFILE_FOLDER = "profile"  # in a host's folder
 BUCKET_VARIABLE = "TPUNB_BUCKET"  # in the pods of a RayCluster that was made with a bucket
 GUARD_VARIABLE = "TPUNB_GUARD"  # how --guard reaches the kernels

@@ -61,7 +61,8 @@ async def play(seed):
         for _ in range(3):  # one finds a dead actor, and the next replaces it
             if isinstance(reply := await held.restart(), m.Status):
                 break
-        await asyncio.wait_for(asyncio.gather(*held.replies.values()), 100)
+        _, unanswered = await asyncio.wait(held.replies.values(), timeout=100)
+        assert not [(reply.id, reply.body) for reply in unanswered]
 
         assert reply.state == "ready" and not (await held.run("launch z")).errors
         assert has_died or "first" in reply.restored.kept

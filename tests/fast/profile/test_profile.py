@@ -77,6 +77,12 @@ def test_a_receive_from_another_slice_is_a_collective():
     assert activity("recv-done", details) == "collectives"
 
 
+def test_waiting_to_agree_counts_as_a_collective_only_while_the_devices_idle():
+    events = [*trace(span(OPS, "fusion", 6, 2)), {**span(1, "tpunb agreement", 7, 4), "pid": 701}]
+    times = traces.read_trace(events, 2)
+    assert (times.compute, times.collectives) == (2, 3)
+
+
 def test_a_hosts_time_is_split_into_its_parts():
     events = trace(
         span(TRACE_ME, "barrier-cores", 6, 1),

@@ -83,7 +83,7 @@ class CellRunner:
 
         async def run_on(index: int) -> R | TpunbError:
             [answer] = await self._hosts.try_ask(call, [index])
-            await ledgers.refresh([index])
+            await ledgers.refresh([index], wait_s=None)
             callbacks[index] -= 1
             return answer
 

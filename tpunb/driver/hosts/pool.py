@@ -110,11 +110,15 @@ class Hosts:
         wait_s: float | None = None,
     ) -> list[R | TpunbError]:
         """Each host's answer, or the error that it gave. A function gives each host its call."""
-        answers = [
-            _answer(link.ask(call if isinstance(call, Call) else call(index)), wait_s)
+        asked = [
+            link.ask(call if isinstance(call, Call) else call(index))
             for index, link in self._links(only).items()
         ]
-        return list(await asyncio.gather(*answers))
+        try:
+            return list(await asyncio.gather(*(_answer(one, wait_s) for one in asked)))
+        finally:
+            for one in asked:
+                one.cancel()
 
     async def ask(
         self,

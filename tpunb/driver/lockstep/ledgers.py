@@ -35,8 +35,10 @@ class Ledgers:
         finished = set(range(len(self._summaries))).difference(running)
         return find_mismatches(self._summaries, finished)
 
-    async def refresh(self, only: Sequence[int] | None = None) -> None:
-        answers = await self._hosts.try_ask(GetLedger(), only, _ANSWER_S)
+    async def refresh(
+        self, only: Sequence[int] | None = None, wait_s: float | None = _ANSWER_S
+    ) -> None:
+        answers = await self._hosts.try_ask(GetLedger(), only, wait_s)
         for host, answer in zip(only or range(len(answers)), answers, strict=True):
             if not isinstance(answer, TpunbError):
                 self.note(host, answer)

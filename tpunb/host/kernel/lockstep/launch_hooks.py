@@ -16,6 +16,7 @@ import jax
 from tpunb._util.fallback import or_warn
 from tpunb.host.kernel.lockstep.agreement.offers import is_nan_report
 from tpunb.host.kernel.lockstep.programs import Program, describe, hosts_of
+from tpunb.protocol import PROFILED_WAIT
 from tpunb.protocol.host_calls import Shapes
 
 # Called just after a launch, with the program (None if it is one host's own) and its outputs.
@@ -150,7 +151,8 @@ class _Hooks:
 
             def place_and_wait(inputs: Any) -> Any:
                 placed = place_inputs(inputs)  # first, since it can fail on one host
-                turns.await_turn(program, None)
+                with jax.profiler.TraceAnnotation(PROFILED_WAIT):
+                    turns.await_turn(program, None)
                 return placed
 
             caller.in_handler.handler = place_and_wait
@@ -182,7 +184,8 @@ class _Hooks:
                 return shard_args(shardings, layouts, *rest, **options)
             placed = shard_args(shardings, [detour.layout], *rest, **options)
             if self.turns:
-                self.turns.await_turn(detour.program, sys._getframe(2))
+                with jax.profiler.TraceAnnotation(PROFILED_WAIT):
+                    self.turns.await_turn(detour.program, sys._getframe(2))
             return placed
 
         return holding
