@@ -151,9 +151,10 @@ def _reduce_dataclass(cls: Any) -> tuple[Any, ...]:
 
 
 def _is_written(member: Any) -> bool:
-    return getattr(member, "__globals__", {}).get("__name__") == "__main__" and (
-        member.__code__.co_filename != "<string>"
-    )
+    """By the user. dataclasses writes methods, and Python 3.14 a function for the annotations."""
+    if getattr(member, "__globals__", {}).get("__name__") != "__main__":
+        return False
+    return member.__code__.co_filename != "<string>" and member.__name__ != "__annotate__"
 
 
 def _make_dataclass(name: str, fields: Any, bases: Any, options: Any, has_post_init: bool) -> type:
