@@ -15,26 +15,39 @@ from tests.helpers import free_port
 from tpunb.host.kernel.lockstep.agreement.tree import Node
 from tpunb.protocol.host_calls import Channel
 
-# `rounds` sets a step's length. `queued` times the dispatch of steps that the devices have yet to run.
+# A step's devices sleep, in an XLA custom call, and then reduce. So they leave the host's cores free,
+# as chips do. Computing on two shared cores instead varies by more than is to be measured.
 STEP = """
-import time, jax, jax.numpy as jnp
+import ctypes, re, time, jax, jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-w = jnp.ones((jax.device_count() * 64, 256), device=NamedSharding(Mesh(jax.devices(), "d"), P("d")))
-def update(w, rounds):
-    w = jax.lax.fori_loop(0, rounds, lambda _, w: jnp.tanh(w @ jnp.full((256, 256), 0.01)), w)
-    return w, w.mean()
-step = jax.jit(update, donate_argnums=0)
-def loop(steps, rounds, blocks):
-    global w
-    w, loss = jax.block_until_ready(step(w, rounds))
+header = open(f"{jax.ffi.include_dir()}/xla/ffi/api/c_api.h").read()
+version = [int(number) for number in re.findall(r"define XLA_FFI_API_M..OR (.+)", header)]
+word = lambda address: ctypes.c_void_p.from_address(address).value
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+def handler(frame):
+    if asks_version := word(frame + 8):
+        (ctypes.c_int * 2).from_address(word(asks_version + 24) + 24)[:] = version
+    else:
+        time.sleep(step_s)
+jax.ffi.register_ffi_target("sleep", jax.ffi.pycapsule(handler), platform="cpu")
+mesh = Mesh(jax.devices(), "d")
+def update(w):
+    w = jax.ffi.ffi_call("sleep", w, input_output_aliases={0: 0})(w)
+    return w, jax.lax.pmean(w.mean(), "d")
+step = jax.shard_map(update, mesh=mesh, in_specs=P("d"), out_specs=(P("d"), P()), check_vma=False)
+step, w = jax.jit(step, donate_argnums=0), jnp.ones((512, 512), device=NamedSharding(mesh, P("d")))
+def loop(steps, seconds, blocks):
+    global w, step_s
+    step_s = seconds
+    w, loss = jax.block_until_ready(step(w))
     started = time.perf_counter()
     for _ in range(steps):
-        w, loss = step(w, rounds)
+        w, loss = step(w)
         if blocks: loss.block_until_ready()
     dispatched = time.perf_counter()
     loss.block_until_ready()
     return (time.perf_counter() - started) / steps, (dispatched - started) / steps
-loop(2, 1, True);
+loop(2, 0, True);
 """
 PLAIN = f"""
 import sys, jax
@@ -47,6 +60,7 @@ for line in sys.stdin: print(eval(line), flush=True)
 # All that a launch gains, without the launch: on few cores its own time would drown the rest.
 VOTES = """
 import gc, time
+gc.unfreeze()
 from tpunb.host.kernel.lockstep.agreement.offers import Agreement
 from tpunb.host.kernel.lockstep.programs import Program
 [agreement] = [found for found in gc.get_objects() if type(found) is Agreement]
@@ -57,6 +71,7 @@ def votes(count, hosts):
         agreement.end_turn()
     return (time.perf_counter() - started) / count
 """
+ROUNDS = 10
 SHAPES = {2: "2x2x2 v4", 4: "4x4 v6e", 16: "8x8 v6e"}
 
 
@@ -92,12 +107,12 @@ def steps():
         plain_jax() as plain,
     ):
         held.run(STEP)
-        round_s, ours = plain("loop(10, 40, True)[0]") / 40, on_slice(held)
+        ours = on_slice(held)
         for step_s, blocks in itertools.product((0.02, 0.1), (True, False)):
-            code = f"loop({round(0.3 / step_s)}, {round(step_s / round_s)}, {blocks})[0]"
+            code = f"loop({round(0.6 / step_s)}, {step_s}, {blocks})[0]"
             pairs = [
                 alternate(2, plain=lambda code=code: plain(code), ours=lambda code=code: ours(code))
-                for _ in range(30)
+                for _ in range(ROUNDS)
             ]
             added = [100 * (pair["ours"] / pair["plain"] - 1) for pair in pairs]
             print(
@@ -106,7 +121,7 @@ def steps():
                 f"± {2 * statistics.stdev(added) / len(added) ** 0.5:.2f}",
                 flush=True,
             )
-        queued = f"loop(20, {round(0.1 / round_s)}, False)[1]"
+        queued = "loop(20, 0.1, False)[1]"
         print(
             f"Dispatching a 100 ms step: {1000 * plain(queued):.2f} ms plain, {1000 * ours(queued):.2f} ms"
         )

@@ -16,6 +16,7 @@ import jax
 from tpunb._util.fallback import or_warn
 from tpunb.host.kernel.lockstep.agreement.offers import is_nan_report
 from tpunb.host.kernel.lockstep.programs import Program, describe, hosts_of
+from tpunb.host.kernel.snapshot.array_store import plain_array_type
 from tpunb.protocol import PROFILED_WAIT
 from tpunb.protocol.host_calls import Shapes
 
@@ -182,7 +183,9 @@ class _Hooks:
         def holding(shardings: Any, layouts: Any, *rest: Any, **options: Any) -> Any:
             if len(layouts) != 1 or type(detour := layouts[0]) is not _Detour:
                 return shard_args(shardings, layouts, *rest, **options)
-            placed = shard_args(shardings, [detour.layout], *rest, **options)
+            [argument] = placed = rest[1]
+            if detour.layout is not None or not _is_placed(argument, shardings[0]):
+                placed = shard_args(shardings, [detour.layout], *rest, **options)
             if self.turns:
                 with jax.profiler.TraceAnnotation(PROFILED_WAIT):
                     self.turns.await_turn(detour.program, sys._getframe(2))
@@ -244,6 +247,11 @@ class _TrialTurns:
 
     def end_turn(self) -> None:
         pass
+
+
+def _is_placed(argument: Any, sharding: Any) -> bool:
+    is_plain = type(argument) is plain_array_type()
+    return is_plain and argument.sharding == sharding and not argument.is_deleted()
 
 
 def _patch(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
