@@ -53,6 +53,8 @@ def their_stops(count):
 
 
 def report(what, clean, seconds):
+    if not seconds:
+        return True
     times = f"median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s"
     print(f"tpunb: {clean} of {len(seconds)} {what} clean; {times}", flush=True)
     return clean == len(seconds)
@@ -62,7 +64,7 @@ def ours(faults, stops):
     with tpunb.connect("local") as cluster, cluster.reserve("4x4 v6e") as held:
         stress.prepare(held)
         clean, seconds = stress.run_faults(held, faults)
-        print(dict(clean))
+        print(dict(clean), flush=True)
         return report("faults", clean.total(), seconds) & report(
             "Stops", *stress.run_stops(held, stops)
         )
@@ -72,7 +74,7 @@ if __name__ == "__main__":
     given = list(map(int, sys.argv[1:]))
     faults, stops, theirs = given + [1000, 1000, 20][len(given) :]
     with private_state():
-        passed = not faults or ours(faults, stops)
+        passed = not (faults or stops) or ours(faults, stops)
         if theirs:
             their_stops(theirs)
     sys.exit(not passed)

@@ -61,7 +61,8 @@ class Slice(Remote):
             *names: The variables. Each can be a pytree.
 
         Returns:
-            By name: None if it is equal, or else a sentence on the first leaf that is not.
+            By name: None if it is equal, or else a sentence on the first leaf that is not, or on
+            why it cannot be compared.
 
         Raises:
             TpunbError: No host has one of them.

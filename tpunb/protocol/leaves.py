@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ class Leaf(NamedTuple):
 
 
 def first_difference(name: str, by_host: Mapping[int, Sequence[Leaf] | None]) -> str | None:
-    """A host without the variable has None. A part that only one device holds cannot differ."""
+    """A host without the variable has None."""
     if missing := [host for host, leaves in by_host.items() if leaves is None]:
         return f"{name} is not defined on {name_hosts(missing)}."
     by_path: dict[str, dict[int, Leaf]] = {}
@@ -31,6 +32,14 @@ def first_difference(name: str, by_host: Mapping[int, Sequence[Leaf] | None]) ->
             return f"{name}{path} is missing on {name_hosts(missing)}."
         if said := _compare(alike):
             return f"{name}{path} {said}."
+    holders = Counter(
+        (leaf.path, where)
+        for leaves in by_host.values()
+        for leaf in leaves or ()
+        for where, _, _ in leaf.parts or ()
+    )
+    if len(by_host) > 1 and set(holders.values()) == {1}:
+        return f"{name} cannot be compared: it is sharded, and no two hosts hold the same part."
     return None
 
 

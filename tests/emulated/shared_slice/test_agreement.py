@@ -47,7 +47,7 @@ for i in range(10**9):
     hosts 0,2-3 stopped before update → f32[16,8], i32[], …
       Cell In[N], line 6: state, loss = train(state, x)
     host 1 had raised
-  These variables now differ between hosts:
+  These variables now differ between hosts, so set them before you go on:
 """)
     assert "    batch: 5 on hosts 0,2-3; 4 on host 1\n    batches: 94 from its end on" in error
     assert "    key: [" in error and "seen:" not in error and "restart" not in error
@@ -78,6 +78,25 @@ def test_a_finally_block_can_use_every_host_after_an_error_on_one(notebook):
     assert cell.stdout == "255.0\n" and cell.error.count("AssertionError on host 2") == 1
 
 
+def test_an_update_that_one_host_missed_is_named(notebook):
+    code = """params = {"w": x * 1}
+for i in range(9):
+    grads, shard = total(params["w"]), f"gs://a-bucket/{'folder/' * 9}train-{i + (me == 3):05}-of-01024"
+    assert (me, i) != (0, 2)
+    params = {"w": params["w"] - grads}"""
+    error = refused(notebook, code)
+    assert "    params: 1 collective old on host 0; new on hosts 1-3\n" in error
+    assert "train-00004-of-01024" in error and "grads:" not in error
+
+
+def test_a_loader_thread_does_not_wait_for_a_host_that_has_failed(notebook):
+    code = """with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    for i in range(9):
+        assert (me, i) != (1, 2)
+        pool.submit(jax.device_put, np.ones(16), rows).result()"""
+    assert refused(notebook, code).startswith("OutOfStepError: AssertionError on host 1")
+
+
 def test_a_nan_in_one_hosts_shard_is_reported_as_that(notebook):
     code = """def spoil(a): return jnp.log(a.max() - 20 - a), a.sum()
 spoil = jax.jit(spoil)
@@ -99,13 +118,20 @@ def test_a_late_host_is_named_and_waited_for(notebook, tmp_path):
 
 
 def test_stop_frees_hosts_that_wait_for_a_late_one(notebook):
-    code = "state = fresh()\nfor i in range(9):\n    time.sleep(600 * ((me, i) == (3, 2)))\n    state, loss = train(state, x)"
+    code = """state = fresh()
+try:
+    for i in range(9):
+        time.sleep(600 * ((me, i) == (3, 2)))
+        state, loss = train(state, x)
+finally:
+    time.sleep(me / 4)
+    saved = total(x)"""
     notebook.start(f"%%tpu\n{code}")
     notebook.wait_for("Waiting for host 3")
     notebook.stop()
     error = notebook.finish().error
-    assert re.search(r"Stopped on hosts 0-2 before launching update .*line 5\); on host 3.$", error)
-    assert notebook.run("%tpu steps_taken()").text == "2\n"
+    assert re.search(r"Stopped on hosts 0-2 before launching update .*line 6\); on host 3.$", error)
+    assert notebook.run("%tpu steps_taken(), float(saved)").text == "(2, 32640.0)\n"
 
 
 def test_hosts_at_a_barrier_are_named_and_freed_by_stop(notebook):
@@ -135,7 +161,7 @@ def test_a_thread_shows_in_the_stacks_and_is_refused_if_it_stays_alone(notebook)
     stacks = notebook.run("%tpu_stacks").text
     assert "in the thread loader_0:" in stacks and "(waiting for the other hosts, to" in stacks
     error = notebook.fail("%tpu --hosts 0 alone.result()").error
-    assert "hosts 1-3 had no thread called 'loader' to join in" in error
+    assert "hosts 1-3 did not get there in a thread called 'loader'" in error
 
 
 @pytest.mark.parametrize(
@@ -174,7 +200,25 @@ def test_check_shows_the_first_leaf_that_differs(notebook):
 def replicated(value): return jax.make_array_from_callback((2,), whole, lambda _: np.full(2, value, "float32"))
 params = {"a": [x, replicated(1), None], "b": replicated(me == 2), "c": me}
 seed, key, late = me % 2, jax.random.key(0), np.arange(9) * (np.arange(9) < 8 + me)
-if me: some = 1""")
+if me: some = 1
+import dataclasses
+from flax import nnx
+@dataclasses.dataclass
+class Config:
+    rate: float
+    act: object = lambda a: a
+class Plain: pass
+config, other = Config(1.0), [Config(me // 2)]
+odd = Plain(), np.random.default_rng(0), jnp.full((), jnp.nan, "bfloat16"), np.ones((0, 2)), {1, "a"}
+layer = nnx.Linear(2, 2, rngs=nnx.Rngs(int(me == 1)))""")
+    said = notebook.run("%tpu_check config odd other x layer").text.splitlines()
+    assert said[:4] == [
+        "config is equal on all hosts.",
+        "odd is equal on all hosts.",
+        "other[0].rate differs: 0 on hosts 0-1; 1 on hosts 2-3.",
+        "x cannot be compared: it is sharded, and no two hosts hold the same part.",
+    ]
+    assert re.match(r"layer.kernel\S* differs: .* on hosts 0,2-3; .* on host 1", said[4])
     assert notebook.run("%tpu_check state, params seed key late some").text.splitlines() == [
         "state is equal on all hosts.",
         "params['b'] differs: [0.0, 0.0] on hosts 0-1,3; [1.0, 1.0] on host 2.",

@@ -15,9 +15,9 @@ def host(*waits, round=0, threads=()):
     return Waits(list(waits), {Channel("", "0-2"): round}, set(threads), {})
 
 
-def refused(hosts, busy):
+def refused(hosts, busy, failed=()):
     answers = {index: answer for index, answer in enumerate(hosts) if answer}
-    stalls = hopeless(find_stalls(answers, 3), answers, busy)
+    stalls = hopeless(find_stalls(answers, 3), answers, busy, failed)
     return sorted(index for stall in stalls for index in stall.first_to_refuse)
 
 
@@ -45,6 +45,12 @@ CASES = {
 def test_only_a_launch_that_cannot_come_is_refused(name):
     hosts, busy, expected = CASES[name]
     assert refused(hosts, busy) == expected
+
+
+def test_a_thread_is_not_waited_for_long_where_the_cell_alone_has_failed():
+    hosts = [host(wait(thread="t")), host(wait(thread="t")), host(threads="t")]
+    assert refused(hosts, [0, 1], failed=[2]) == [0, 1]
+    assert refused(hosts, [], failed=[0, 1, 2]) == []
 
 
 def test_a_late_thread_is_named():

@@ -19,7 +19,9 @@ def test_only_replicas_of_one_part_are_compared():
     def holding(*parts):
         return [Leaf("", "f32[2]", [(where, digest, str(digest)) for where, digest in parts])]
 
-    assert first_difference("v", {0: holding(("a", 1)), 1: holding(("b", 2))}) is None
+    apart = {0: holding(("a", 1)), 1: holding(("b", 2))}
+    assert "no two hosts hold the same part" in first_difference("v", apart)
+    assert first_difference("v", {**apart, 2: apart[0]}) is None
     assert first_difference("v", {0: holding(("a", 1), ("a", 2))}).startswith("v differs")
 
 

@@ -38,6 +38,7 @@ class Cell:
         self.number, self.request = number, request
         self.running = set(indices)
         self.is_stalled = False  # its Stop has not worked, and its client has been told
+        self.must_end = False  # after a second Stop or an abort, not even a `finally` is awaited
         self.waiting = ""  # what some hosts wait for, if others are late
         self.refusals: list[Stall] = []
         self._indices, self._hosts = indices, hosts
@@ -56,7 +57,7 @@ class Cell:
     @property
     def is_interrupted(self) -> bool:
         """Wherever each host is, and not at a common step."""
-        return self._give_up_at < math.inf or bool(self._stopping and self._stopping.is_forced)
+        return self.must_end or bool(self._stopping and self._stopping.is_forced)
 
     @property
     def is_stopping(self) -> bool:
@@ -111,6 +112,7 @@ class Cell:
             return
         self._stopped_by, self.is_stalled = self._stopped_by or why, False
         if self._stopping:
+            self.must_end = True
             self._stopping.force()
         else:
             self._stopped_at = time.monotonic()
@@ -118,6 +120,7 @@ class Cell:
 
     def abort(self, grace_s: float = 0) -> None:
         """Interrupts the hosts, and ends the cell whether or not they stop."""
+        self.must_end = True
         if self._give_up_at == math.inf:
             self._hosts.tell(Interrupt(self.number), self.running)
         self._give_up_at = min(self._give_up_at, time.monotonic() + grace_s)

@@ -25,6 +25,7 @@ from tpunb.protocol.host_calls import Call, DescribeSmallVariables, R, ReadLibtp
 from tpunb.protocol.messages import Finished, Output, Raised, Run
 from tpunb.protocol.reports import without_interrupts
 
+_CAUSED_BY_OTHERS = ("OutOfStepError", "KeyboardInterrupt", "CancelledError")
 _UNWIND_S = 1.5  # for hosts that are out of step to run their `finally` blocks
 
 
@@ -69,6 +70,7 @@ class CellRunner:
         limit = OutputLimit(self.overflow, number, len(indices))
         cell = self.cell = Cell(number, request, indices, self._hosts, transcript, limit, publish)
         self.last_code, self.queue_may_drain = request.code, True
+        self._referee.failed.clear()
         self.remarks.show_in(cell)
         with self._gate.between(Event.CELL_BEGAN, Event.CELL_ENDED):
             try:
@@ -112,6 +114,8 @@ class CellRunner:
             self._unfinished.discard(host)
             if event.names is not None:
                 self.names[host] = event.names
+            if event.error and event.error.name not in _CAUSED_BY_OTHERS:
+                self._referee.failed.add(host)
             if event.error and event.error.has_halted:
                 self._halt(host)
             if State.STUCK in self._gate:

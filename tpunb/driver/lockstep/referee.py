@@ -29,6 +29,7 @@ class Referee:
         self._hosts, self._busy, self._cell, self._note = hosts, busy, cell, note
         self._looking: asyncio.Task[None] | None = None
         self._has_news = False
+        self.failed: set[int] = set()  # the hosts whose own code raised in the latest cell
         self.refused: dict[Channel, int] = {}  # each one's latest such round, on these kernels
 
     def look(self) -> None:
@@ -53,11 +54,12 @@ class Referee:
             return False
         answers = {host: reply for host, reply in enumerate(replies) if isinstance(reply, Waits)}
         cell, stalls = self._cell(), find_stalls(answers, len(replies))
-        ended = hopeless(stalls, answers, busy | self._busy())
+        ended = hopeless(stalls, answers, busy | self._busy(), self.failed)
         for stall in stalls:
-            is_the_cells = cell is not None and cell.number in stall.cells
-            if stall in ended or (cell and is_the_cells and cell.is_interrupted):
-                self._refuse(stall, cell if is_the_cells else None)
+            own = cell if cell and cell.number in stall.cells else None
+            is_cut_short = own and (own.must_end if stall.is_cleaning_up else own.is_interrupted)
+            if stall in ended or is_cut_short:
+                self._refuse(stall, own)
         if cell:
             cell.waiting = describe_waits([s for s in stalls if s not in ended], answers)
         return any(
@@ -70,10 +72,10 @@ class Referee:
             return
         self.refused[stall.channel] = stall.round
         reason, is_stop = describe_refusal(stall), bool(cell and cell.is_stopping)
-        hosts = list(stall.waits) if cell and cell.is_interrupted else stall.first_to_refuse
+        hosts = stall.first_to_refuse
         _log.info("Round %d of %s is refused on %s.", stall.round, stall.channel, hosts)
         self._hosts.tell(Refuse(stall.channel, stall.round, hosts, reason, is_stop), [0])
-        if cell and stall.channel.thread == CELL_THREAD:
+        if cell and (stall.channel.thread == CELL_THREAD or self.failed):
             cell.refusals.append(stall)
             if len(cell.refusals) == _MOST_REFUSALS:
                 cell.abort(grace_s=2)

@@ -16,7 +16,7 @@ from tpunb.protocol.reports import describe_errors
 _NAMED_AFTER_S = 2
 _SHOWN_VARIABLES = 10
 _NOT_LAUNCHED = "The hosts did not all reach the same cross-host program, so none launched it."
-_CAN_GO_ON = "The arrays are as the last launch left them, and the next cell can run."
+_CAN_GO_ON = "Its arguments were not donated, and the next cell can run."
 
 
 def describe_waits(stalls: list[Stall], answers: Mapping[int, Waits]) -> str:
@@ -68,7 +68,13 @@ def describe_differences(by_host: Mapping[int, Mapping[str, str]]) -> str:
             lines.append(f"  {name}: {list_values(list(groups.items()))}")
     if len(lines) > _SHOWN_VARIABLES:
         lines[_SHOWN_VARIABLES:] = [f"  and {len(lines) - _SHOWN_VARIABLES} more"]
-    return "\n".join(["These variables now differ between hosts:", *lines]) if lines else ""
+    return (
+        "\n".join(
+            ["These variables now differ between hosts, so set them before you go on:", *lines]
+        )
+        if lines
+        else ""
+    )
 
 
 def _positions(stall: Stall, in_cell: Collection[int] | None, raised_on: Collection[int]) -> str:
@@ -79,7 +85,7 @@ def _positions(stall: Stall, in_cell: Collection[int] | None, raised_on: Collect
     }
     for host in stall.absent:
         if thread != CELL_THREAD:
-            said = f"had no thread called {thread!r} to join in"
+            said = f"did not get there in a thread called {thread!r}"
         elif in_cell is not None and host not in in_cell:
             said = "did not run this cell"
         else:
@@ -108,7 +114,7 @@ def _differing_shapes(stall: Stall) -> dict[int, str]:
 
 def _advice(stall: Stall, in_cell: Collection[int] | None) -> str:
     if stall.absent and stall.channel.thread != CELL_THREAD:
-        return "Hosts pair threads by name. Start one of the same name on every host."
+        return "Hosts pair threads by name. Start one on every host, and again after an error."
     if in_cell is not None and set(stall.absent).difference(in_cell):
         return "A computation on a sharded array needs every host that holds it. Leave out --hosts."
     if _differing_shapes(stall):

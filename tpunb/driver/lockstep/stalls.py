@@ -13,6 +13,7 @@ from tpunb._util.hostsets import parse_hosts
 from tpunb.protocol.host_calls import CELL_THREAD, Channel, LaunchWait, Waits
 
 THREAD_START_S = 10  # for a host to start the thread that the others have
+AFTER_ERROR_S = 2  # for a thread to catch up on a host whose cell has failed
 
 
 @dataclass
@@ -31,10 +32,15 @@ class Stall:
         return {wait.cell for wait in self.waits.values()}
 
     @property
+    def is_cleaning_up(self) -> bool:
+        return all(wait.is_handling_error for wait in self.waits.values())
+
+    @property
     def first_to_refuse(self) -> list[int]:
         """A host in a `finally` block stays, since the others may join it there."""
-        others = [host for host, wait in self.waits.items() if not wait.is_handling_error]
-        return others or list(self.waits)
+        return [
+            h for h, wait in self.waits.items() if self.is_cleaning_up or not wait.is_handling_error
+        ]
 
 
 def find_stalls(answers: Mapping[int, Waits], count: int) -> list[Stall]:
@@ -54,9 +60,15 @@ def find_stalls(answers: Mapping[int, Waits], count: int) -> list[Stall]:
 
 
 def hopeless(
-    stalls: list[Stall], answers: Mapping[int, Waits], busy: Collection[int]
+    stalls: list[Stall],
+    answers: Mapping[int, Waits],
+    busy: Collection[int],
+    failed: Collection[int],
 ) -> list[Stall]:
-    """Those that no absent host can yet reach. `busy` hosts are running a cell or a callback."""
+    """Those that no absent host can yet reach.
+
+    `busy` hosts are running a cell or a callback. `failed` ones have raised in the latest cell.
+    """
 
     def wait_of(host: int, thread: str) -> LaunchWait | None:
         return next((w for w in answers[host].launches if w.channel.thread == thread), None)
@@ -69,6 +81,8 @@ def hopeless(
             return all(elsewhere.channel != other.channel for other in stalls)
         if thread == CELL_THREAD:
             return host in busy
+        if host in failed and stall.waits.keys().isdisjoint(failed):  # nothing feeds its thread
+            return stall.waited_s < AFTER_ERROR_S
         if thread in answers[host].threads or stall.waited_s < THREAD_START_S:
             return True
         cell = wait_of(host, CELL_THREAD)

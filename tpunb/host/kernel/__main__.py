@@ -131,7 +131,7 @@ def _start_jax(
     report = dataclasses.replace(report, sees_launches=sees, can_agree=can_agree)
     return report, [
         device_memory.DeviceMemory(),
-        equality.SmallVariables(shell),
+        equality.SmallVariables(shell, guard.ledger),
         variables.VariableSnapshot(shell, guard.ledger, reloader),
     ]
 

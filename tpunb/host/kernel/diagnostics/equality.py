@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
+import io
 import itertools
 import operator
-import reprlib
+import pickle
 import zlib
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import jax
 import numpy as np
 from IPython.display import display
 
+from tpunb._util.units import plural
 from tpunb.host.kernel.diagnostics.cell_names import names_changed_by
+from tpunb.host.kernel.lockstep.ledger import Ledger
 from tpunb.host.kernel.shell import HostShell
 from tpunb.host.kernel.snapshot import array_store
 from tpunb.protocol import host_calls as calls
@@ -23,20 +28,31 @@ from tpunb.protocol.arrays import as_bytes, bounds_of, is_raw
 from tpunb.protocol.leaves import LEAVES_TYPE, Leaf
 
 _SMALL = 8  # elements
+_LONGEST_TEXT = 80
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, range, itertools.count)
 
 
 class SmallVariables:
-    def __init__(self, shell: HostShell) -> None:
-        self._shell = shell
+    def __init__(self, shell: HostShell, ledger: Ledger) -> None:
+        self._shell, self._ledger = shell, ledger
 
     def describe(self, call: calls.DescribeSmallVariables) -> dict[str, str]:
         variables, found = self._shell.variables(), {}
         changed = names_changed_by(self._shell.transform_cell(call.code), self._shell.user_ns)
         for name in changed & variables.keys():
             with contextlib.suppress(Exception):  # a user's own __len__ or __repr__
-                found[name] = _describe_small(variables[name])
+                found[name] = self._describe_age(variables[name]) or _describe_small(
+                    variables[name]
+                )
         return found
+
+    def _describe_age(self, value: Any) -> str:
+        """Hosts can apply an update that needs no collective, while one of them has failed."""
+        arrays = [leaf for leaf in jax.tree.leaves(value) if hasattr(leaf, "tpunb_serial")]
+        if all(array.is_fully_addressable for array in arrays):
+            return ""
+        age = self._ledger.serial - max(array.tpunb_serial for array in arrays)
+        return f"{plural(age, 'collective')} old" if age else "new"
 
 
 def show_leaves(values: dict[str, Any], names: list[str]) -> None:
@@ -49,8 +65,7 @@ def _describe_small(value: Any) -> str:
     """Empty if it is not small, or cannot be read at once."""
     if isinstance(value, jax.Array):
         value = _key_data(value)
-        is_here = value.is_fully_addressable or value.is_fully_replicated
-        if value.size > _SMALL or not is_here or value.is_deleted() or not value.is_ready():
+        if value.size > _SMALL or value.is_deleted() or not value.is_ready():
             return ""
         value = np.asarray(value)
     if isinstance(value, np.ndarray):
@@ -58,11 +73,11 @@ def _describe_small(value: Any) -> str:
     if isinstance(value, np.random.Generator):
         return f"in state {zlib.crc32(repr(value.bit_generator.state).encode()):08x}"
     if isinstance(value, _PLAIN):
-        return reprlib.repr(value.item() if isinstance(value, np.generic) else value)
+        return _shorten(value.item() if isinstance(value, np.generic) else value)
     if isinstance(value, list | tuple | dict | set):
         items = value.values() if isinstance(value, dict) else value
         is_shown = len(value) <= _SMALL and all(isinstance(item, _PLAIN) for item in items)
-        return reprlib.repr(value) if is_shown else f"{len(value):,} long"
+        return _shorten(value) if is_shown else f"{len(value):,} long"
     if inspect.isgenerator(value):
         counters = inspect.getgeneratorlocals(value).items()
         return ", ".join(f"at {name} = {count}" for name, count in counters if type(count) is int)
@@ -71,9 +86,34 @@ def _describe_small(value: Any) -> str:
     return ""
 
 
-def _leaves(tree: Any) -> list[Leaf]:
-    flat = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda node: node is None)[0]
-    return [_leaf(jax.tree_util.keystr(path), value) for path, value in flat]
+def _shorten(value: Any) -> str:
+    """Values that differ still read differently."""
+    if len(text := repr(value)) <= _LONGEST_TEXT:
+        return text
+    return f"{text[:20]}…{text[-40:]} (checksum {zlib.crc32(text.encode()):08x})"
+
+
+def _leaves(tree: Any, root: str = "") -> list[Leaf]:
+    """With every field of a dataclass, though it be static or no pytree."""
+
+    def is_dataclass(node: Any) -> bool:
+        return dataclasses.is_dataclass(type(node))
+
+    if is_dataclass(tree):
+        names = [field.name for field in dataclasses.fields(tree)]
+        return [leaf for n in names for leaf in _leaves(getattr(tree, n, None), f"{root}.{n}")]
+    leaves = []
+    flat, _ = jax.tree_util.tree_flatten_with_path(tree, lambda n: n is None or is_dataclass(n))
+    for keys, value in flat:
+        path = root + jax.tree_util.keystr(keys)
+        leaves += _leaves(value, path) if is_dataclass(value) else [_leaf(path, value)]
+    return leaves
+
+
+class _ComparingPickler(pickle.Pickler):
+    def persistent_id(self, item: Any) -> str | None:
+        """By name, since a cell's own cannot be imported."""
+        return item.__qualname__ if isinstance(item, type | FunctionType) else None
 
 
 def _leaf(path: str, value: Any) -> Leaf:
@@ -90,10 +130,12 @@ def _leaf(path: str, value: Any) -> Leaf:
     if isinstance(value, np.ndarray) and is_raw(value.dtype):
         return Leaf(path, f"{value.dtype}{list(value.shape)}", [_part("", value)])
     with contextlib.suppress(Exception):
-        from ray import cloudpickle
-
-        data = repr(value).encode() if isinstance(value, _PLAIN) else cloudpickle.dumps(value)
-        return Leaf(path, type(value).__name__, [("", zlib.crc32(data), reprlib.repr(value))])
+        pickler = _ComparingPickler(file := io.BytesIO())
+        pickler.fast = True  # or equal values would differ by which of their parts are one object
+        pickler.dump(value)
+        return Leaf(
+            path, type(value).__name__, [("", zlib.crc32(file.getvalue()), _shorten(value))]
+        )
     return Leaf(path, f"a {type(value).__name__}, which cannot be pickled", None)
 
 
