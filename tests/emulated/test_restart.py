@@ -194,7 +194,7 @@ with tpunb.connect() as cluster:
     kills = [lambda: os.kill({int(pid)}, 9)]
     held.on_progress = lambda *_: kills and kills.pop()()
     held.push(large=numpy.ones(32 << 20))""").error
-    assert error.startswith("HostLostError: The transfer broke off") and "host 1" in error
+    assert error.startswith("HostLostError") and "host 1" in error and "SIGKILL" in error
     assert "has lost a host" in notebook.run("%tpu_slice 2x2x2 v4 --env KEY=hf_very_secret").text
     assert notebook.fail("%%tpu --background\n1").error_name == "HostLostError"
 

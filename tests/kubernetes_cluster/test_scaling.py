@@ -1,5 +1,6 @@
 """As a user with the least RBAC, on a cluster whose TPU groups are at zero, with Ray's autoscaler."""
 
+import contextlib
 import os
 import signal
 import time

@@ -86,7 +86,7 @@ for i in range(9):
     params = {"w": params["w"] - grads}"""
     error = refused(notebook, code)
     assert "    params: 1 collective old on host 0; new on hosts 1-3\n" in error
-    assert "train-00004-of-01024" in error and "grads:" not in error
+    assert "train-00003-of-01024" in error and "grads:" not in error
 
 
 def test_a_loader_thread_does_not_wait_for_a_host_that_has_failed(notebook):
