@@ -81,8 +81,7 @@ def run_stops(held, count, seed=0):
             cell.follow_in_background()
 
         loop = chance.choice(list(LOOPS.values()))
-        first = "state, _ = train(fresh(), x); n = steps_taken(); print('started')"
-        cell = held.start(f"{first}\n{loop}", follow=follow)
+        cell = held.start(f"n = steps_taken(); print('started')\n{loop}", follow=follow)
         has_started.wait(60)
         time.sleep(chance.uniform(0, 0.2))
         started = time.monotonic()

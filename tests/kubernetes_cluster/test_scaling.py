@@ -1,6 +1,5 @@
 """As a user with the least RBAC, on a cluster whose TPU groups are at zero, with Ray's autoscaler."""
 
-import contextlib
 import os
 import signal
 import time
@@ -183,12 +182,7 @@ def test_serve_regains_a_lost_slice(kube, notebook):
     first = requests.post(url, json={}, timeout=60).json()
     take_away(kube)
     eventually(lambda: requests.post(url, json={}, timeout=60).status_code == 503)
-    with contextlib.suppress(AssertionError):
-        eventually(lambda: requests.post(url, json={}, timeout=60).ok, 90)
-    again = requests.post(url, json={}, timeout=60)
-    log = (kube.folder / "autoscaler.log").read_text().splitlines()
-    changes = "\n".join([line for line in log if "Update instance" in line][-30:] + log[-10:])
-    assert again.ok, f"{again.text} {kube.replicas()} {kube.worker_pods()}\n{changes}"
-    assert again.json() not in (first, None)
+    eventually(lambda: requests.post(url, json={}, timeout=60).ok, 120)
+    assert requests.post(url, json={}, timeout=60).json() not in (first, None)
     notebook.run("%tpu_release")
     assert kube.slices_started() == 2

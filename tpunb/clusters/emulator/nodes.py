@@ -7,6 +7,7 @@ import itertools
 import os
 import random
 import socket
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,8 @@ class Nodes:
     def __init__(self, folder: Path, dashboard_port: int) -> None:
         self._folder, self._serials = folder, itertools.count()
         self._ports = itertools.cycle(random.sample(_PORTS, len(_PORTS)))
+        # Ray numbers its nodes' files up to this, and from Python 3.13 it is 20.
+        tempfile.TMP_MAX = 100_000
         self._cluster = Cluster(shutdown_at_exit=False)
         # Without this file in its HOME, the head probes three clouds' metadata servers.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
