@@ -2,16 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .tools/oldest
 IMAGE := .tools/image
-HOST_PACKAGES = $(shell sed -nE '/^(IPYKERNEL|OPTIONAL) /{s/^[^"]*//; s/[^"]*$$//; s/", /" /g; p;}' tpunb/protocol/versions.py)
+HOST_PACKAGES = $(shell sed -nE '/^(IPYKERNEL|TENSORSTORE|OPTIONAL) /{s/^[^"]*//; s/[^"]*$$//; s/", /" /g; p;}' tpunb/protocol/versions.py)
 BUILD_INPUTS := pyproject.toml $(wildcard extension/s*/* tpunb/widgets/views/*)
 KUBERNETES := .tools/kubernetes
+MINIO := .tools/minio
 
 .PHONY: lab test-setup test test-fast test-compiler lint bench
 
 lab: .venv/installed
 	$(BIN)/tpunb lab $(LAB_OPTIONS)
 
-test-setup: .venv/installed-dev $(OLDEST)/installed $(IMAGE)/installed $(KUBERNETES)/bin/etcd
+test-setup: .venv/installed-dev $(OLDEST)/installed $(IMAGE)/installed $(KUBERNETES)/bin/etcd $(MINIO)/bin/minio
 
 test: test-setup
 	$(BIN)/pytest $(PYTEST_OPTIONS)
@@ -67,7 +68,14 @@ $(OLDEST)/installed: tests/oldest-cluster.txt
 $(IMAGE)/installed: tests/image-cluster.txt tpunb/protocol/versions.py
 	$(call cluster,3.12,&& $(IMAGE)/bin/python -m pip download --quiet -d $(IMAGE)/wheels $(HOST_PACKAGES))
 
-# Without micromamba, the tests that need an API server are skipped by name.
-$(KUBERNETES)/bin/etcd:
+# Without micromamba, the tests that need these servers are skipped by name.
+define servers
 	if command -v micromamba >/dev/null; then \
-	    micromamba create --quiet --yes --prefix "$(CURDIR)/$(KUBERNETES)" --channel conda-forge kubernetes-server etcd; fi
+	    micromamba create --quiet --yes --prefix "$(CURDIR)/$1" --channel conda-forge $2; fi
+endef
+
+$(KUBERNETES)/bin/etcd:
+	$(call servers,$(KUBERNETES),kubernetes-server etcd)
+
+$(MINIO)/bin/minio:
+	$(call servers,$(MINIO),minio-server)

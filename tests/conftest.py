@@ -1,9 +1,11 @@
 import os
+import shutil
 import sys
 
 import hypothesis
 import pytest
 
+from tpunb import settings
 from tpunb.client.reserving import registry
 from tpunb.clusters.emulator.lifecycle import LOCAL_ONLY
 
@@ -38,6 +40,8 @@ def no_records_from_other_modules(private_environment):
     """A slice that expires keeps its record, so that its next user is told why it went."""
     for record in registry.all_records():
         registry.forget(record)
+    for folder in ("sessions", "store"):  # nor does one that has hibernated wake there
+        shutil.rmtree(settings.state_dir() / folder, ignore_errors=True)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,6 +11,7 @@ from tpunb.errors import (
     HostLostError,
     OutOfStepError,
     ReservationError,
+    SaveError,
     ShapeError,
     TpunbError,
 )
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from tpunb.client.slice import Slice
     from tpunb.hardware.parsing import parse_shape
     from tpunb.hardware.shapes import Shape
+    from tpunb.protocol.saves import Save
 
 __version__ = "0.1.0"
 
@@ -41,6 +43,8 @@ __all__ = [
     "OutOfStepError",
     "PerHost",
     "ReservationError",
+    "Save",
+    "SaveError",
     "Shape",
     "ShapeError",
     "Slice",
@@ -58,6 +62,7 @@ _LAZY_EXPORTS = {
     "HostResult": "client.results",
     "MetricsHistory": "client.metrics",
     "PerHost": "client.results",
+    "Save": "protocol.saves",
     "Shape": "hardware.shapes",
     "Slice": "client.slice",
     "connect": "client.cluster",

@@ -90,8 +90,19 @@ class OutOfStepError(TpunbError):
     """
 
 
+class SaveError(TpunbError):
+    """A save cannot be made, found or loaded. The live variables and earlier saves stay.
+
+    Example:
+        try:
+            tpu_slice.load("before-lr-change")
+        except tpunb.SaveError as error:
+            print(error)
+    """
+
+
 class HostLostError(TpunbError):
-    """A host's kernel or node died. Cells are refused until a restart, which keeps no variables.
+    """A host's kernel or node died. Cells are refused until a restart, which loads the newest save.
 
     Example:
         try:

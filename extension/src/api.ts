@@ -13,6 +13,17 @@ export interface SliceCard {
   is_expiring?: boolean;
   utilization?: string;
   working?: string;
+  store?: string;
+}
+
+export interface Hibernated {
+  id: string;
+  name: string;
+  cluster: string;
+  shape: string;
+  saved: string;
+  working?: string;
+  error?: string;
 }
 
 export interface ClusterOffers {

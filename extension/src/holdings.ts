@@ -25,7 +25,7 @@ export class Holdings {
 
   private warn(): void {
     const due = new Map<string, () => string>();
-    for (const { id, name, state, is_expiring, idle_left_s } of this.cards) {
+    for (const { id, name, state, is_expiring, idle_left_s, store } of this.cards) {
       const offer = (label: string, action: string) => ({
         autoClose: false as const,
         actions: [{ label, callback: () => void this.act(id, action) }],
@@ -39,7 +39,7 @@ export class Holdings {
         );
       }
       if (is_expiring) {
-        const text = `The slice ${name} is idle, and will be released in ${duration(idle_left_s)}.`;
+        const text = `The slice ${name} is idle, and will be released in ${duration(idle_left_s)}.${store ? " Its variables are saved first." : ""}`;
         due.set(`${id} idle`, () => Notification.warning(text, offer("Keep it", "extend")));
       }
     }

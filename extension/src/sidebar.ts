@@ -2,6 +2,7 @@ import { JupyterFrontEnd } from "@jupyterlab/application";
 
 import { ClusterOffers, request, settings, SliceCard } from "./api";
 import { Feed } from "./feed";
+import { HibernatedList } from "./hibernated";
 import { Holdings } from "./holdings";
 import { PollingPanel } from "./poller";
 import { button, createCard, createHeatMap, createProgress, el, panel, whenChanged } from "./views";
@@ -26,6 +27,7 @@ class SliceRow {
     const more = () => [
       ...(this.data.notebook ? [["Open notebook", "open"]] : []),
       ["Extend 1 h", "extend"],
+      ...(this.data.store ? [["Hibernate", "hibernate"]] : []),
     ];
     this.card = createCard({ act, more });
     this.feed = new Feed(id, true);
@@ -69,6 +71,7 @@ export class Sidebar extends PollingPanel {
   private rows = new Map<string, SliceRow>();
   private list: HTMLElement = el("div", { class: "tpunb-slices" });
   private empty: HTMLElement = el("p", {}, "You hold no slice.");
+  private hibernated = new HibernatedList();
   private clusters: HTMLElement = el("div", { class: "tpunb-slices" });
 
   constructor(
@@ -85,6 +88,7 @@ export class Sidebar extends PollingPanel {
       el("header", {}, el("strong", {}, "Your slices"), create),
       this.empty,
       this.list,
+      this.hibernated.node,
       this.clusters,
     );
     this.node.append(content);
@@ -93,6 +97,7 @@ export class Sidebar extends PollingPanel {
 
   protected async poll(): Promise<void> {
     for (const row of this.rows.values()) row.drawHeat().catch(console.warn);
+    this.hibernated.refresh().catch(console.warn);
     const clusters = await request<ClusterOffers[]>("clusters", {
       cluster: settings.defaultCluster,
     });

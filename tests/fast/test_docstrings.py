@@ -7,6 +7,7 @@ import pkgutil
 import re
 import textwrap
 
+import pydantic
 import pytest
 from IPython.core.magic import Magics
 
@@ -22,6 +23,7 @@ PUBLIC = {name: getattr(module, name) for module in (tpunb, libraries) for name 
 for owner in [*filter(inspect.isclass, PUBLIC.values()), RunningCell]:
     for name, member in inspect.getmembers(owner):
         is_ours = inspect.isfunction(member) or isinstance(member, property)
+        is_ours &= not hasattr(pydantic.BaseModel, name)
         if is_ours and not name.startswith("_") and name not in FOR_THE_MAGICS:
             PUBLIC[f"{owner.__name__}.{name}"] = member
 

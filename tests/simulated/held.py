@@ -16,7 +16,7 @@ from tpunb.protocol import messages as m
 class Held:
     def __init__(self, shape, seed):
         self.actors = Actors(parse_shape(shape), random.Random(seed))
-        self.machines, self.session = self.actors.machines, Session(self.actors, "ada")
+        self.machines, self.session = self.actors.machines, Session(self.actors, "ada", "train")
         self.replies, self.events, self._ids, self._tasks = {}, [], itertools.count(), []
 
     def send(self, body, request_id=None):

@@ -11,6 +11,7 @@ import contextlib
 import time
 
 from tests.simulated.infos import host_infos
+from tests.simulated.saver import Saver
 from tests.simulated.voter import Voter
 from tpunb import HostLostError, OutOfStepError, TpunbError
 from tpunb.driver.hosts.pool import Host
@@ -30,7 +31,7 @@ class Kernel:
         self.died = asyncio.get_running_loop().create_future()
         self.thawed.set()
         self.launches, self.launched_at = 0, 0
-        self.voter = Voter(self)
+        self.voter, self.saver, self.is_stopping = Voter(self), Saver(self), False
 
     def end(self, how):
         if not self.died.done():
@@ -74,6 +75,8 @@ class Kernel:
                     await self._take_step("launch", "l")
                     await asyncio.sleep(0.2)
                     await self.may_go.wait()
+                    if await self.saver.pause_if_due():
+                        break
                 raise asyncio.CancelledError
             case "hang":
                 self.is_deaf = True
@@ -96,6 +99,8 @@ class Kernel:
         assert not self.cell or self.cell.done(), "two cells at once"
         self.machine.ran.append(call.code)
         self.number, self.target, self.launches = call.number, None, 0
+        self.is_stopping = False
+        self.saver.end_pause()
         self.may_go.set()
         self.cell = asyncio.create_task(self.run(call.code))
         self.cell.add_done_callback(finish)
@@ -108,6 +113,8 @@ class Kernel:
     def position(self, call: calls.GetPosition):
         if call.hold:
             self.may_go.clear()
+            self.is_stopping = True
+            self.saver.end_pause()
         clock = calls.Clock(self.launches, time.monotonic() - self.launched_at, 0.2)
         return calls.Position([clock, calls.Clock(0, 0, 0)], False)
 
@@ -171,6 +178,7 @@ class Machine:
         self.index, self.everyone, self.machines = index, everyone, machines
         self.kernel = self.snapshot = self.link = None
         self.ran, self.interrupts = [], 0
+        self.sees_store, self.is_disk_full, self.is_draining, self.write_s = True, False, False, 1
 
     def emit(self, event):
         self.link.events.append(event)
@@ -245,7 +253,7 @@ class Link:
     async def _ask_kernel(self, kernel, call):
         async def work():
             await kernel.thawed.wait()
-            value = handlers_of(kernel, kernel.voter)[type(call).__name__](call)
+            value = handlers_of(kernel, kernel.voter, kernel.saver)[type(call).__name__](call)
             return await value if asyncio.iscoroutine(value) else value
 
         if not kernel.died.done():
@@ -268,7 +276,7 @@ class Actors:
         self.machines += [
             Machine(n, f"0-{shape.hosts - 1}", self.machines) for n in range(shape.hosts)
         ]
-        self.links, self.is_held = [], False
+        self.links, self.is_held, self.shape = [], False, str(shape)
 
     async def fill(self, on_stage):
         self.is_held, are_new = True, not self.links
@@ -282,7 +290,7 @@ class Actors:
         for link in self.links:
             link.machine.kernel, link.events = Kernel(link.machine), []
         report = calls.DeviceReport(
-            0, "cpu", 0, [], [], "", True, env_of(0).get(GUARD_VARIABLE) != "detect"
+            0, "cpu", 8, [], [], "", True, env_of(0).get(GUARD_VARIABLE) != "detect"
         )
         return [
             Host(info, link, report) for info, link in zip(self._infos, self.links, strict=True)
@@ -298,6 +306,13 @@ class Actors:
 
     async def is_intact(self):
         return True
+
+    async def draining(self):
+        return [machine.index for machine in self.machines if machine.is_draining]
+
+    def give_up_nodes(self):
+        for machine in self.machines:
+            machine.is_draining = False
 
     def wait_as(self, request):
         pass

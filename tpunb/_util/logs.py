@@ -12,13 +12,13 @@ from contextvars import ContextVar
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 _KEPT_LINES = 2000
-_SHORTEST_SECRET = 6  # or `--env DEBUG=1` would blank every 1
+SHORTEST_SECRET = 6  # or `--env DEBUG=1` would blank every 1
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+")
 _secrets: set[str] = set()
 
 
 def hide(values: Iterable[str | None]) -> None:
-    _secrets.update(value for value in values if value and len(value) >= _SHORTEST_SECRET)
+    _secrets.update(value for value in values if value and len(value) >= SHORTEST_SECRET)
 
 
 def without_secrets(text: str) -> str:

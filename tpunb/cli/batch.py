@@ -25,6 +25,8 @@ from tpunb.errors import TpunbError
 @click.option("--pip", multiple=True, help="A package or a requirements file.")
 @click.option("--guard", help="agree, the default, or detect for very short steps.")
 @click.option("--retries", type=click.IntRange(0, 100), default=0, help="After a lost host.")
+@click.option("--store", help="Where to save. By default the cluster's bucket, with --retries.")
+@click.option("--autosave", help="How often to save. By default 10m, with a store.")
 @click.option("--detach", is_flag=True, help="Print the job's id and return.")
 @click.option(
     "--output", type=click.Path(dir_okay=False, path_type=Path), help="The executed notebook."
@@ -34,7 +36,7 @@ from tpunb.errors import TpunbError
 def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -> None:
     """Run a script or a notebook on every host, as a Ray job. A script's arguments follow --."""
     from tpunb.client.batch.submission import Submission
-    from tpunb.client.reserving.options import check_slice_count, reserve_request
+    from tpunb.client.reserving.options import check_slice_count, keep_request, reserve_request
     from tpunb.client.stages import print_long_waits
     from tpunb.clusters.resolve import resolve_target
 
@@ -43,21 +45,24 @@ def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -
     )
     check_slice_count(slices)
     reserve = reserve_request(*map(options.pop, ("wait", "idle", "env", "pip", "guard")))
+    retries, store, autosave = map(options.pop, ("retries", "store", "autosave"))
+    target = None if rayjob else resolve_target(cluster)
+    keep = keep_request(target, store, autosave) if retries or store or autosave else None
     submission = Submission(
         tpunb.parse_shape(shape),
         slices,
         file,
         arguments,
         reserve,
-        options.pop("retries"),
+        retries,
         lambda text: click.echo(f"tpunb: {text}", err=True),
+        keep,
     )
-    if rayjob:
+    if not target:
         click.echo(submission.as_rayjob(**given(options)), nl=False)
         return
     if extra := [name for name, value in options.items() if value]:
         raise click.UsageError(f"--{extra[0].replace('_', '-')} goes only with --rayjob.")
-    target = resolve_target(cluster)
     target.check()
     job_id = submission.submit(target, print_long_waits())
     if detach:

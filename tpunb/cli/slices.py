@@ -16,10 +16,15 @@ def status(cluster: str | None) -> None:
     """Show the slices and who holds them."""
     from tpunb.client.notebook.overview import describe_cluster
     from tpunb.client.reserving import registry
+    from tpunb.client.saves import records
     from tpunb.clusters.resolve import resolve_target
 
     chosen = resolve_target(cluster).name
-    others = [] if cluster else [record.target for record in registry.all_records()]
+    others = (
+        []
+        if cluster
+        else [r.target for r in registry.all_records()] + [r.target for r in records.all_records()]
+    )
     failed = False
     for target in dict.fromkeys([chosen, *others]):
         try:

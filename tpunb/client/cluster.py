@@ -7,7 +7,7 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from filelock import Timeout
@@ -20,21 +20,32 @@ from tpunb.client.remote import Remote
 from tpunb.client.reserving import job, registry
 from tpunb.client.reserving.names import default_driver_name, slice_name, slug
 from tpunb.client.reserving.offers import Offer, find_offers
-from tpunb.client.reserving.options import Duration, Env, check_slice_count, reserve_request
+from tpunb.client.reserving.options import (
+    Duration,
+    Env,
+    check_slice_count,
+    keep_request,
+    reserve_request,
+)
 from tpunb.client.reserving.ownership import check_owner
 from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.reserving.scaling import undo_growth
+from tpunb.client.saves import asleep, records
+from tpunb.client.saves.records import SessionRecord
+from tpunb.client.saves.resize import move_session
+from tpunb.client.saves.saving import Meshes, Names, load_request
 from tpunb.client.slice import Slice
 from tpunb.client.stages import print_long_waits
 from tpunb.clusters.resolve import resolve_target
 from tpunb.clusters.slice_jobs import SliceJob, live_slice_jobs
 from tpunb.clusters.target import OnStage, Target
-from tpunb.errors import ReservationError, TpunbError, stopped
+from tpunb.errors import HostLostError, ReservationError, TpunbError, stopped
 from tpunb.hardware.inventory import ClusterSlice, find_slices
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import AWAY_S
 from tpunb.protocol import messages as m
+from tpunb.protocol.saves import Save, save_name
 
 _DRIVER_STAGE = "Starting the slice's driver"
 
@@ -119,10 +130,16 @@ class Cluster:
         sync: Iterable[str] | str = (),
         force: bool = False,
         guard: str | None = None,
+        store: str | os.PathLike[str] | None = None,
+        autosave: Duration | None = None,
+        fresh: bool = False,
+        mesh: Meshes = None,
+        without: Names = (),
         on_stage: OnStage | None = None,
     ) -> Slice:
         """Reserves whole slices and starts JAX on them, or reattaches to those held as `name`.
 
+        If a session of that name is hibernated, it is woken, on whatever shape this is.
         A duration is text like `90s` or `1h30m`, or a number of seconds.
 
         Args:
@@ -138,6 +155,12 @@ class Cluster:
             force: Take over a slice of that name even if it is another owner's.
             guard: `agree`, the default, has hosts agree before each launch that communicates.
                 `detect` only compares them afterwards, which suits very short steps.
+            store: Where to save: `gs://…`, `s3://…`, a folder that all hosts share, or `none`.
+                By default the session's last one, else the cluster's bucket or the emulator's.
+            autosave: Save this often, between cells or between a loop's steps. `off` ends that.
+            fresh: Start empty, and leave a hibernated session asleep.
+            mesh: For a wake on another shape, as for `Slice.load`.
+            without: Variables that a wake leaves out.
             on_stage: Called with each stage's name and detail. By default long waits are printed.
 
         Returns:
@@ -147,6 +170,7 @@ class Cluster:
             ShapeError: The words name no shape, or several.
             ReservationError: No such slice can be had in time, or `name` is held with another
                 shape or by another owner.
+            SaveError: The store cannot be used, or the session cannot be woken. The slice is held.
 
         Example:
             tpu_slice = cluster.reserve("4x4", "v6e", name="train", idle="2h", pip="optax")
@@ -155,6 +179,8 @@ class Cluster:
         check_slice_count(slices)
         name = slice_name(name)
         request = reserve_request(wait, idle, env, pip, guard)
+        keep, wake = keep_request(self._target, store, autosave), load_request(None, mesh, without)
+        keep.is_fresh = fresh
         is_quiet, on_stage = on_stage is None, on_stage or print_long_waits()
         new: SliceRecord | None = None
         try:
@@ -167,7 +193,7 @@ class Cluster:
                     record = self._take_over(found, on_stage)
                 else:
                     record = new = _new_record(self.name, name, wanted, slices)
-                    self._submit(new, wanted, on_stage)
+                    self._submit(new, wanted, on_stage, registry.save)
             try:
                 held = self._attach_and_reserve(record, request, on_stage)
             except SecretRefused:
@@ -177,14 +203,111 @@ class Cluster:
                 held = self._attach_and_reserve(self._take_over(found, on_stage), request, on_stage)
             for path in [sync] if isinstance(sync, str | os.PathLike) else sync:
                 held.sync(path)
-            if held.caveat and is_quiet:
-                print(f"tpunb: {held.caveat}", file=sys.stderr)
-            return held
         except BaseException as error:
             outcome = self._abandon(new) if new else ""
             if isinstance(error, KeyboardInterrupt):
                 raise stopped(f"Stopped. {outcome}".strip()) from None
             raise
+        held._take_up_session(keep, wake, on_stage)  # if this fails, the wait is not thrown away
+        for text in filter(None, (held.caveat, held.remark) if is_quiet else ()):
+            print(f"tpunb: {text}", file=sys.stderr)
+        return held
+
+    def resize(
+        self,
+        held: Slice,
+        *shape: str | Shape,
+        slices: int = 1,
+        wait: Duration = "30m",
+        mesh: Meshes = None,
+        without: Names = (),
+        on_stage: OnStage | None = None,
+    ) -> Slice:
+        """Moves a slice's session to another shape, through its store.
+
+        Both slices are held for a while. If anything fails, the old one stays as it was.
+
+        Args:
+            held: The slice to move from.
+            *shape: The new shape, as for `reserve`.
+            slices: How many slices of it to join.
+            wait: How long to wait for them.
+            mesh: The axes that a mesh gets there, as for `Slice.load`.
+            without: Variables to leave behind.
+            on_stage: Follows progress, as for `reserve`.
+
+        Returns:
+            The new `Slice`, under the same name. Its `woken` says what came along.
+
+        Raises:
+            ReservationError: The new slice cannot be had.
+            SaveError: The variables cannot be saved, or do not suit the new shape.
+
+        Example:
+            tpu_slice = cluster.resize(tpu_slice, "4x8 v6e")
+        """
+        wanted, report = parse_shape(*map(str, shape)), on_stage or print_long_waits()
+        check_slice_count(slices)
+        if (wanted, slices) == (held.shape, held.slices):
+            raise ReservationError(f"{held.name} is a {held.size} already.")
+        request, load = reserve_request(wait, None, ()), load_request(None, mesh, without)
+        record, started = _new_record(self.name, held.name, wanted, slices), list[str]()
+
+        def reserve(request: m.Reserve) -> Slice:
+            self._submit(record, wanted, report, lambda _: started.append(record.job_id))
+            return self._attach_and_reserve(record, request, report)
+
+        try:
+            new = move_session(held, slices * wanted.devices, reserve, request, load, report)
+        except BaseException as error:
+            if started:
+                self._abandon(record)
+            self._attached[held.name] = held
+            kept = f"{held.name} stays on its {held.size}."
+            if isinstance(error, KeyboardInterrupt):
+                raise stopped(f"Stopped. {kept}") from None
+            if isinstance(error, TpunbError):
+                raise type(error)(kept, str(error).replace("Nothing is held. ", "")) from None
+            raise
+        report("Releasing the old slice", "")
+        held.release()
+        return new
+
+    def saves(
+        self, name: str, *, store: str | os.PathLike[str] | None = None, delete: Iterable[str] = ()
+    ) -> list[Save]:
+        """Lists a session's saves, and deletes some, whether or not it has a slice.
+
+        Args:
+            name: The session: what its slice is or was held as.
+            store: Where it is, if that is neither the default nor remembered on this machine.
+            delete: The saves to delete first. `auto` means all automatic ones, which ends a
+                hibernated session.
+
+        Returns:
+            Each `Save`, oldest first.
+
+        Example:
+            cluster.saves("train", delete=["auto"])
+        """
+        name, keep = slice_name(name), keep_request(self._target, store, None)
+        doomed = list(map(save_name, [delete] if isinstance(delete, str) else delete))
+        if isinstance(held := self.attach(name), Slice) and store is None:
+            with contextlib.suppress(HostLostError):
+                return held.delete_saves(*doomed)
+        return asleep.list_saves(self._target, name, keep, doomed, is_held=held is not None)
+
+    def hibernated(self) -> list[SessionRecord]:
+        """Lists the sessions that this machine has used here, and that now wait in their store.
+
+        Returns:
+            For each, its `name`, `shape`, `slices` and `store`, and the `save` that it wakes from.
+
+        Example:
+            for session in cluster.hibernated():
+                cluster.reserve(session.shape, name=session.name)
+        """
+        return asleep.hibernated(self._target)
 
     def driver(
         self,
@@ -275,6 +398,9 @@ class Cluster:
             if record and record.job_id == found.job_id:
                 registry.forget(record)
             undo_growth(self._target)
+        session = records.find(self.name, name)
+        if session and session.job_id == found.job_id:
+            asleep.end_session(self._target, session)
 
     def slices(self) -> list[ClusterSlice]:
         """Lists the physical slices that the cluster has now.
@@ -384,10 +510,16 @@ class Cluster:
             return None
         return record
 
-    def _submit(self, record: SliceRecord, shape: Shape, on_stage: OnStage) -> None:
+    def _submit(
+        self,
+        record: SliceRecord,
+        shape: Shape,
+        on_stage: OnStage,
+        remember: Callable[[SliceRecord], None],
+    ) -> None:
         with self._target.offering(record.job_id, shape, record.slices, on_stage) as api:
             on_stage(_DRIVER_STAGE, "")
-            registry.save(record)
+            remember(record)
             described = SliceJob(record.job_id, record.name, settings.owner(), shape, record.slices)
             job.submit(api, described, record.secret)
 
@@ -422,12 +554,14 @@ def check_same_shape(name: str, held: str, held_count: int, wanted: Shape, count
         asks = str(wanted) if count == 1 else f"{count} × {wanted}"
         raise ReservationError(
             f"The slice {name} is held already, as {holds}.",
-            f"To swap it for {asks}, run %tpu_release {name} first; its variables go with it.",
+            f"%tpu_resize moves its variables to {asks}.",
+            f"To swap it without them, run %tpu_release {name} first.",
             "To hold both, give the new one a --name.",
         )
 
 
 def _new_record(target: str, name: str, shape: Shape | None, slices: int) -> SliceRecord:
+    session = records.find(target, name)  # the sidebar wakes one on its notebook's behalf
     return SliceRecord(
         target=target,
         name=name,
@@ -435,7 +569,7 @@ def _new_record(target: str, name: str, shape: Shape | None, slices: int) -> Sli
         secret=secrets.token_urlsafe(32),
         shape=str(shape or ""),
         slices=slices,
-        notebook=settings.notebook_path(),
+        notebook=settings.notebook_path() or (session.notebook if session else None),
     )
 
 

@@ -45,7 +45,7 @@ class Call:
         self.id = request_id or uuid.uuid4().hex
         self.kind = None if isinstance(body, m.GetStatus | m.GetMetrics) else type(body).__name__
         self.is_cell = isinstance(body, m.Run | m.Join)
-        self.is_wait = isinstance(body, m.Reserve | m.Restart)  # it may have queued for hours
+        self.is_wait = isinstance(body, m.Reserve | m.Restart | m.ResumableRun)  # perhaps hours
         self.data = wire.encode(m.Request(id=self.id, body=body))
         logs.hide(getattr(body, "env", {}).values())
         # Kept apart from the events, so that a KeyboardInterrupt cannot lose it.

@@ -26,7 +26,7 @@ from tpunb.client.transfer.stream import OnProgress, Transfer
 from tpunb.client.transfer.sync import SyncedFolder, find_root, locate
 from tpunb.clusters.slice_jobs import live_slice_jobs
 from tpunb.clusters.target import OnStage, Target
-from tpunb.errors import CellError, ClusterError, TpunbError, stopped
+from tpunb.errors import CellError, ClusterError, SaveError, TpunbError, stopped
 from tpunb.protocol import QUEUED_STEPS_STAGE, wire
 from tpunb.protocol import messages as m
 from tpunb.protocol.objects import Side
@@ -97,6 +97,7 @@ class Remote:
         label: str | None = None,
         first_line: int = 1,
         profile: str | None = None,
+        resume: bool = False,
     ) -> CellResult:
         """Runs a cell on the hosts and waits for its end. A KeyboardInterrupt stops it.
 
@@ -108,6 +109,7 @@ class Remote:
             label: What tracebacks call the code.
             first_line: The number that tracebacks give its first line.
             profile: For `%%tpu_profile`: the name of a run to trace it as.
+            resume: After a lost host, load the newest save and run the cell again, unattended.
 
         Returns:
             A `CellResult`, with each host's output. That output is not printed.
@@ -121,7 +123,7 @@ class Remote:
             result = tpu_slice.run("import jax; print(jax.process_index())")
             print(result.hosts[2].stdout)  # 2
         """
-        cell = self._prepare(code, hosts, timeout, label, first_line, profile)
+        cell = self._prepare(code, hosts, timeout, label, first_line, profile, resume)
         cell.on_output = on_output
         return self._await(cell)
 
@@ -134,6 +136,7 @@ class Remote:
         label: str | None = None,
         first_line: int = 1,
         follow: Callable[[RunningCell], None] = RunningCell.follow_in_background,
+        resume: bool = False,
     ) -> RunningCell:
         """Starts a cell as `run` does, but returns at once.
 
@@ -144,6 +147,7 @@ class Remote:
             label: What tracebacks call the code.
             first_line: The number that tracebacks give its first line.
             follow: For the magics. It gets the cell, and must call its `follow_in_background`.
+            resume: After a lost host, load the newest save and run the cell again, unattended.
 
         Returns:
             The running cell, with `done`, `stop()` and `wait()`.
@@ -152,7 +156,9 @@ class Remote:
             cell = tpu_slice.start("train()", timeout="2h")
             result = cell.wait()
         """
-        cell = self._background = self._prepare(code, hosts, timeout, label, first_line)
+        cell = self._background = self._prepare(
+            code, hosts, timeout, label, first_line, None, resume
+        )
         if self.status().state in m.REFUSING_STATES:
             self._background = None
             cell.wait()  # for the driver's own reason
@@ -213,7 +219,8 @@ class Remote:
         timeout: Duration | None,
         label: str | None,
         first_line: int,
-        profile: str | None = None,
+        profile: str | None,
+        resume: bool,
     ) -> RunningCell:
         if (size := len(code.encode(errors="backslashreplace"))) > wire.MAX_CODE_BYTES:
             raise CellError(
@@ -228,7 +235,9 @@ class Remote:
                 raise TpunbError(
                     "--timeout 0 would stop the cell at once.", "Leave it out for none."
                 )
-        request = m.Run(
+        if resume:
+            self._keeping()
+        request = (m.ResumableRun if resume else m.Run)(
             code=code,
             hosts=None if hosts is None else parse_hosts(hosts, len(self.hosts)),
             timeout_s=timeout_s,
@@ -453,7 +462,7 @@ class Remote:
     def restart(self, *, clear: bool = False, on_stage: OnStage | None = None) -> m.Restored:
         """Starts fresh kernels on the same slice, and brings the variables back.
 
-        It stops a cell that is running.
+        It stops a cell that is running. After a lost host, it loads the newest save.
 
         Args:
             clear: Drop the variables. A `Driver` needs this, since it cannot keep them.
@@ -541,6 +550,14 @@ class Remote:
 
     def _follow(self, request: m.Reserve, on_stage: OnStage) -> None:
         self._note(follow_stages(self._control.send(Call(request)), self._watching(on_stage)))
+
+    def _keeping(self) -> m.Keeping:
+        if (keeping := self.status().keeping) is None:
+            raise SaveError(
+                "This slice was reserved by an earlier tpunb, which cannot save.",
+                "Pull what you need, release it, and reserve a new one.",
+            )
+        return keeping
 
     def _watching(self, on_stage: OnStage) -> OnStage:
         return on_stage

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from tpunb._util.units import parse_duration
 from tpunb.client.checks import check_variables
-from tpunb.client.remote import ANSWER_S, Remote
+from tpunb.client.remote import ANSWER_S
 from tpunb.client.reserving.options import Duration
 from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.reserving.scaling import watch_growth
+from tpunb.client.saves.saving import Saving
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import ClusterError
 from tpunb.hardware.parsing import parse_shape
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from tpunb.client.metrics import MetricsHistory
 
 
-class Slice(Remote):
+class Slice(Saving):
     """A held slice, with a lasting Python namespace on each host.
 
     Made by `Cluster.reserve`; `tpunb.current()` is the magics'. Leaving a `with` block releases it.
@@ -31,6 +32,7 @@ class Slice(Remote):
         name: What it is held as.
         shape: The `Shape` of one slice.
         slices: How many slices of that shape it joins.
+        woken: What its reservation brought back from a save, as from `load`, or None.
 
     Example:
         with cluster.reserve("4x4 v6e") as tpu_slice:

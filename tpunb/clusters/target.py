@@ -28,6 +28,7 @@ class Growth:
 
 class Target(abc.ABC):
     name: str
+    is_this_machine = False
 
     @abc.abstractmethod
     def check(self) -> None:

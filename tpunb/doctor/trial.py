@@ -15,6 +15,7 @@ from tpunb._util.hostsets import group_hosts, name_hosts
 from tpunb._util.units import format_bytes
 from tpunb.client.cluster import Cluster
 from tpunb.client.slice import Slice
+from tpunb.client.stages import print_long_waits
 from tpunb.doctor.check import Check, attempt
 from tpunb.doctor.nodes import check_node
 from tpunb.errors import CellError, OutOfStepError, TpunbError
@@ -51,7 +52,13 @@ _REPORT = "This is a fault in tpunb on this hardware. Please report it with this
 
 def try_slice(cluster: Cluster, shape: Shape) -> Iterator[Check]:
     started = time.monotonic()
-    with cluster.reserve(shape, name=f"doctor-{secrets.token_hex(3)}", idle="5m") as held:
+    with cluster.reserve(
+        shape,
+        name=f"doctor-{secrets.token_hex(3)}",
+        idle="5m",
+        store="none",
+        on_stage=print_long_waits(),
+    ) as held:
         kind = "emulated hosts" if held.emulated else "hosts"
         yield Check(
             "Reserve", "ok", f"{len(held.hosts)} {kind} in {time.monotonic() - started:.0f} s"

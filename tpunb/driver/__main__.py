@@ -31,7 +31,7 @@ async def serve(arguments: argparse.Namespace) -> None:
         actors = SliceActors(Reservation(demand))
     else:
         actors = HeadActor()
-    session = Session(actors, arguments.owner)
+    session = Session(actors, arguments.owner, arguments.name)
     key = Key(arguments.secret_sha256)
     print(wire.key_line(str(key.path)))
     server = Server(session, arguments.job, key)

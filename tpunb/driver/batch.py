@@ -17,6 +17,7 @@ import ray
 from tpunb._util.hostsets import host_label, label_lines
 from tpunb.driver.placement.reservation import Demand, Reservation
 from tpunb.driver.placement.slice_actors import SliceActors
+from tpunb.driver.saves.unattended import RESUMABLE_AUTOSAVE_S
 from tpunb.driver.session import Session
 from tpunb.errors import HostLostError, OutOfStepError, TpunbError, error_named
 from tpunb.hardware.inventory import Holder
@@ -24,7 +25,7 @@ from tpunb.hardware.parsing import parse_shape
 from tpunb.protocol import batch, versions, wire
 from tpunb.protocol import messages as m
 from tpunb.protocol.host_calls import AdoptWorkingDir, UsePackages
-from tpunb.protocol.reports import describe_errors
+from tpunb.protocol.reports import describe_errors, describe_restored
 
 
 class _Failed(Exception):
@@ -36,8 +37,9 @@ class Batch:
         holder = Holder.of_job(plan.job_id, plan.owner, plan.name)
         reservation = Reservation(Demand(parse_shape(plan.shape), plan.slices, holder))
         self._plan, self._hosts = plan, 0
-        self.session = Session(SliceActors(reservation), plan.owner)
+        self.session = Session(SliceActors(reservation), plan.owner, plan.name)
         self.outputs: dict[int, list[dict[str, Any]]] = {}  # by notebook cell
+        self._step_after: dict[int, int] = {}  # by how many cells had ended
 
     async def run(self) -> int:
         try:
@@ -45,15 +47,20 @@ class Batch:
             self._hosts = len(status.hosts)
             if warning := versions.jax_warning(host.jax_version for host in status.hosts):
                 print(f"tpunb: {warning}", flush=True)
+            if keep := self._plan.keep:
+                await self._choose_store(keep)
+            await self._adopt_files()
+            first = 0
             for retries_left in reversed(range(self._plan.retries + 1)):
                 try:
-                    await self._run_steps()
+                    await self._run_steps(first)
                     break
                 except HostLostError as error:
                     if not retries_left:
                         raise
                     print(f"tpunb: {str(error).splitlines()[0]} Starting again.", flush=True)
-                    await self._ask(m.Restart(keep=False), [])
+                    first = await self._recover()
+            await self.session.handle(m.Request(id="end", body=m.EndSession()))
             return 0
         except _Failed as failure:
             return int(failure.args[0])
@@ -61,11 +68,35 @@ class Batch:
             print(f"{type(error).__name__}: {error}", flush=True)
             return 1
 
-    async def _run_steps(self) -> None:
-        self.outputs.clear()
+    async def _choose_store(self, keep: m.Keep) -> None:
+        keeping = (await self._ask(keep, [])).keeping
+        if not keeping.store:
+            print("tpunb: With no store, a retry starts from the top. Add --store.", flush=True)
+        elif keep.autosave_s is None:
+            await self._ask(m.Keep(autosave_s=RESUMABLE_AUTOSAVE_S), [])
+
+    async def _adopt_files(self) -> None:
         await self.session.kernels.hosts.ask(AdoptWorkingDir(self._plan.import_roots))
         await self.session.kernels.hosts.ask(UsePackages([]))
-        for step in self._plan.steps:
+
+    async def _recover(self) -> int:
+        """Returns the step to go on from."""
+        save, cells_ended = self.session.keeper.latest, self.session.keeper.latest_after
+        await self._ask(m.Restart(keep=False), [])
+        await self._adopt_files()
+        if not save:
+            return 0
+        await self._ask(self._plan.steps[0].request, [])  # the prelude, which no save holds
+        loaded = (await self._ask(m.Load(name=save.name), [])).restored
+        print(f"tpunb: {describe_restored(loaded, '')}", flush=True)
+        return self._step_after[cells_ended]
+
+    async def _run_steps(self, first: int) -> None:
+        steps, runner = self._plan.steps, self.session.kernels.runner
+        for step in steps[first:]:
+            self.outputs.pop(step.cell, None)
+        for number, step in enumerate(steps[first:], first):
+            self._step_after.setdefault(runner.cells_ended, number)
             outputs = self.outputs.setdefault(step.cell, [])
             try:
                 reply = await self._ask(step.request, outputs)
@@ -97,6 +128,8 @@ class Batch:
                 case m.Output(pieces=pieces):
                     hosts = len(getattr(body, "hosts", None) or range(self._hosts))
                     outputs += [shown for piece in pieces if (shown := _show(piece, hosts))]
+                case m.Notice(text=text):
+                    print(f"tpunb: The slice {text}", flush=True)
                 case m.Ended(reason=reason):
                     raise TpunbError(f"The slice went: {reason}.")
                 case m.Failure(kind=kind, message=message):

@@ -20,6 +20,7 @@ class Lease:
     is_unclaimed: bool = True  # no client has been connected since it was held
     last_activity: float = 0.0
     idle_limit_s: float = DEFAULT_IDLE_S
+    is_limit_given: bool = False
     has_warned: bool = False
 
     def note_client(self, now: float) -> None:
@@ -29,6 +30,9 @@ class Lease:
         if self.held_since is None:
             return self.idle_limit_s
         return max(0.0, self.idle_limit_s - (now - max(self.held_since, self.last_activity)))
+
+    def is_idle(self, now: float) -> bool:
+        return self.held_since is not None and self.idle_left_s(now) == 0
 
     def warning(self, now: float) -> str | None:
         """Given once for each idle spell, shortly before its end."""
@@ -48,6 +52,6 @@ class Lease:
         # A slice that came while its holder was away is kept no longer than the place was.
         if alone_s >= AWAY_S and (self.held_since is None or self.is_unclaimed):
             return f"its holder was away for {format_duration(AWAY_S)} while reserving"
-        if self.held_since is not None and self.idle_left_s(now) == 0:
+        if self.is_idle(now):
             return f"it was idle for {format_duration(self.idle_limit_s)}"
         return None

@@ -15,6 +15,7 @@ from tpunb.driver.hosts.pool import TICK_S, Actors
 from tpunb.driver.hosts.restart import Restarter
 from tpunb.driver.journal import Journal
 from tpunb.driver.lease import Lease
+from tpunb.driver.saves.requests import SaveRequest, SaveRequests
 from tpunb.driver.side_requests import SideRequests
 from tpunb.driver.state import Action, Event, State
 from tpunb.errors import ClusterError, TpunbError
@@ -24,11 +25,12 @@ from tpunb.protocol.host_calls import ReadLog
 _log = logging.getLogger(__name__)
 _REMEMBERED_REQUESTS = 1000
 # A client sends again all that was unanswered when its connection dropped. These run once.
-_JOURNALED = (m.Reserve, m.Run, m.Restart, m.Install)
-_ANSWERED_ONCE = (m.Interrupt, m.CommInput, m.Debug, m.CommitPush)
+_JOURNALED = (m.Reserve, m.Run, m.Restart, m.Install, m.Keep, m.MakeSave, m.Load)
+_ANSWERED_ONCE = (m.Interrupt, m.CommInput, m.Debug, m.CommitPush, m.ListSaves)
 _POLLS = (m.GetStatus, m.GetMetrics)
 _AWAITED = {
     State.RESTARTING: "a restart",
+    State.STORING: "a save or a load",
     State.INSTALLING: "an install",
     State.RUNNING: "an earlier cell",
     State.CALLBACK: "a widget's callback or a debugger command",
@@ -37,12 +39,19 @@ _Tasks = dict[str, "asyncio.Task[m.Reply]"]  # by request, oldest first
 
 
 class Session:
-    def __init__(self, actors: Actors, owner: str) -> None:
+    def __init__(self, actors: Actors, owner: str, name: str) -> None:
         self.journal = Journal()
         self._log_lines = logs.RecentLines("tpunb.driver")
         self._lease = Lease(last_client=time.monotonic())
-        self.kernels = Kernels(actors, owner, self._on_stage, self._note_activity, self._announce)
+        self.kernels = Kernels(
+            actors, owner, self._on_stage, self._note_hosts_activity, self._announce
+        )
         self._restarter = Restarter(self.kernels)
+        self._saves = SaveRequests(
+            self.kernels, self._restarter, self._lease, (owner, name), self._notify
+        )
+        self.keeper = self._saves.keeper
+        self._hibernating: asyncio.Task[None] | None = None
         self._side_requests = SideRequests(self.kernels, self._note_activity, self._notify)
         self.relay = self._side_requests.relay
         self._gate, self._runner = self.kernels.gate, self.kernels.runner
@@ -64,8 +73,9 @@ class Session:
             self.kernels.tick()
             with contextlib.suppress(asyncio.TimeoutError):
                 await within(TICK_S, self._ending.wait())
-        for task in filter(None, [self._starting, *self._journaled.values()]):
+        for task in filter(None, [self._starting, self._hibernating, *self._journaled.values()]):
             task.cancel()
+        await self._saves.unattended.stop()
         self._gate.apply(Event.SLICE_ENDED)
         await self.kernels.close()
         ended = m.Ended(reason=self._end_reason, at=time.time())
@@ -113,6 +123,9 @@ class Session:
         self.journal.publish(request.id, reply)
         if isinstance(request.body, m.Reserve) and State.RESERVING in self._gate:
             self.end_soon("its reservation failed")
+        if isinstance(reply, m.Saves) and getattr(request.body, "why", "") == "hibernate":
+            saved = "".join(f" as the save {save.name}" for save in reply.saves)
+            self.end_soon(f"it was hibernated{saved}" if saved else "it was released")
         return reply
 
     async def _carry_out(self, request: m.Request) -> m.Reply:
@@ -141,15 +154,28 @@ class Session:
                 pass
             case m.GetMetrics():
                 return self.kernels.recorder.report(body, self._status())
+            case m.ResumableRun():
+                return await self._saves.run_resumable(
+                    body,
+                    lambda: self._run(request_id, body),
+                    lambda text: self._say(request_id, text),
+                )
             case m.Run():
                 return await self._run(request_id, body)
             case m.Restart():
                 self._stage, self._latest_cell = None, None
-                restored = await self._restarter.restart(body.keep)
+                if not body.keep:
+                    self.keeper.forget_latest()
+                restored = await self._restarter.restart(body.keep, self.keeper.recover)
                 return self._status().model_copy(update={"restored": restored})
             case m.Install():
                 self._stage = None
                 return await self.kernels.install(body)
+            case _ if isinstance(body, SaveRequest):
+                self._stage = None
+                if isinstance(body, m.EndSession):
+                    self._note_use()
+                return await self._saves.carry_out(body, self._status)
             case _:
                 return await self._side_requests.carry_out(body)
         return self._status()
@@ -161,7 +187,7 @@ class Session:
         kernels.env.update(changed)
         kernels.settings.forget(changed)
         if request.idle_s is not None:
-            self._lease.idle_limit_s = request.idle_s
+            self._lease.idle_limit_s, self._lease.is_limit_given = request.idle_s, True
         if self._starting is None:
             self._lease.asked = True
             kernels.hosts.actors.wait_as(request)
@@ -186,14 +212,15 @@ class Session:
             publish(m.Output(pieces=waits[-1:]))
 
         waits: list[m.Piece] = []
+        self._note_use()
         await self._gate.admit(Action.CELL, say_waiting)
         if waits:
             publish(m.Output(pieces=[m.Note(text="", lasting=False)]))
         self._note_activity()
-        self._running_request = request_id
+        self._running_request, self.keeper.may_wake = request_id, False
         self._latest_cell = m.LatestCell(
             request=request_id,
-            run=request.model_copy(update={"code": ""}),
+            run=m.Run(**{**dict(request), "type": "run", "code": ""}),
             unseen_from=self.journal.next_seq,
         )
         mark = self.kernels.recorder.begin_cell(request.label or "Cell", time.time())
@@ -201,6 +228,7 @@ class Session:
             return await self._runner.run(request, publish)
         finally:
             mark.end = time.time()
+            self.keeper.has_changed = True
 
     def _interrupt(self, request_id: str) -> m.Done:
         if self._runner.cell and self._running_request == request_id:
@@ -224,13 +252,44 @@ class Session:
         was_asked = time.time() - hosts.actors.last_served() < 4 * TICK_S
         if was_asked or blind or State.RESTARTING in self._gate or State.INSTALLING in self._gate:
             self._note_activity()
+        if self._saves.is_busy:
+            self._note_use()
         if warning := self._lease.warning(now):
-            self._notify(warning)
-        if reason := self._lease.expiry(now):
+            self._notify(warning + " Its variables are saved first." * bool(self.keeper.store))
+        if not (reason := self._lease.expiry(now)):
+            return
+        if not (self.keeper.store and self._lease.is_idle(now)):
             self.end_soon(reason)
+        elif not self._hibernating:
+            self._hibernating = asyncio.create_task(self._hibernate(reason))
+
+    async def _hibernate(self, reason: str) -> None:
+        outcome = ", and could not be saved"
+        try:
+            outcome = await self._saves.unattended.save_before_idle_end()
+        except Exception:  # no fault may hold the chips
+            _log.exception("The save before the idle limit failed unexpectedly.")
+        self.end_soon(reason + outcome)
+
+    def _note_use(self) -> None:
+        """A user is back, so a hibernation that has begun is called off."""
+        self._lease.last_activity, self._lease.has_warned = time.monotonic(), False
+        if hibernating := self._hibernating:
+            self._hibernating = None
+            hibernating.cancel()
 
     def _note_activity(self) -> None:
-        self._lease.last_activity, self._lease.has_warned = time.monotonic(), False
+        self.keeper.has_changed = True
+        self._note_use()
+
+    def _note_hosts_activity(self) -> None:
+        if self._hibernating:  # which stops a cell that has hung
+            self.keeper.has_changed = True
+        else:
+            self._note_activity()
+
+    def _say(self, request_id: str, text: str) -> None:
+        self.journal.publish(request_id, m.Output(pieces=[m.Note(text=text)]))
 
     def _announce(self, body: m.EventBody) -> None:
         self.journal.publish(None, body)
@@ -256,6 +315,7 @@ class Session:
             starts=self.kernels.starts,
             is_expiring=lease.has_warned,
             raised_on=self._runner.raised_on,
+            keeping=self.keeper.describe(),
             latest_cell=cell and cell.model_copy(update={"next_seq": self.journal.next_seq}),
         )
 

@@ -21,6 +21,7 @@ class State(Enum):
     OUT_OF_STEP = auto()
     UNRESPONSIVE = auto()
     STUCK = auto()  # a cell has not obeyed its Stop
+    STORING = auto()  # the variables are being copied for a save, or loaded from one
     INSTALLING = auto()
     RUNNING = auto()
     CALLBACK = auto()  # a widget's callback or a debugger command is running
@@ -35,6 +36,8 @@ class Event(Enum):
     CALLBACKS_ENDED = auto()
     INSTALL_BEGAN = auto()
     INSTALL_ENDED = auto()
+    STORE_BEGAN = auto()
+    STORE_ENDED = auto()
     STOP_STALLED = auto()
     STALL_ENDED = auto()
     HOST_FELL_SILENT = auto()
@@ -57,6 +60,7 @@ class Action(Enum):
     TRANSFER = auto()
     LOOK = auto()  # at one host: completion, help, the debugger, a pull from it alone
     SET_ENV = auto()
+    SAVE = auto()
 
 
 class Answer(IntEnum):
@@ -73,6 +77,7 @@ ENTERS = {
     E.CELL_BEGAN: S.RUNNING,
     E.CALLBACK_BEGAN: S.CALLBACK,
     E.INSTALL_BEGAN: S.INSTALLING,
+    E.STORE_BEGAN: S.STORING,
     E.STOP_STALLED: S.STUCK,
     E.HOST_FELL_SILENT: S.UNRESPONSIVE,
     E.LEDGERS_DIFFERED: S.OUT_OF_STEP,
@@ -87,25 +92,27 @@ LEAVES = {
     E.CELL_ENDED: {S.RUNNING},
     E.CALLBACKS_ENDED: {S.CALLBACK},
     E.INSTALL_ENDED: {S.INSTALLING},
+    E.STORE_ENDED: {S.STORING},
     E.STALL_ENDED: {S.STUCK},
     E.HOSTS_ANSWERED: {S.UNRESPONSIVE},
     E.KERNELS_STARTED: _OF_THE_KERNELS,
     E.RESTART_ENDED: {S.RESTARTING},
 }
 ACCEPTS = {
-    #                cell  install restart callback transfer look set_env
-    S.ENDED:        (NO,   NO,     NO,     NO,      NO,      NO,  NO),
-    S.RESERVING:    (NO,   NO,     NO,     NO,      NO,      NO,  NO),
-    S.RESTARTING:   (WAIT, WAIT,   WAIT,   NO,      NO,      NO,  WAIT),
-    S.HOST_LOST:    (NO,   YES,    YES,    NO,      NO,      YES, YES),
-    S.HALTED:       (NO,   YES,    YES,    NO,      YES,     YES, YES),
-    S.OUT_OF_STEP:  (NO,   YES,    YES,    NO,      YES,     YES, YES),
-    S.UNRESPONSIVE: (NO,   NO,     YES,    NO,      NO,      NO,  YES),
-    S.STUCK:        (NO,   NO,     YES,    NO,      YES,     YES, YES),
-    S.INSTALLING:   (WAIT, WAIT,   WAIT,   YES,     YES,     YES, YES),
-    S.RUNNING:      (WAIT, WAIT,   YES,    YES,     YES,     YES, YES),
-    S.CALLBACK:     (WAIT, YES,    YES,    YES,     YES,     YES, YES),
-    S.READY:        (YES,  YES,    YES,    YES,     YES,     YES, YES),
+    #                cell  install restart callback transfer look set_env save
+    S.ENDED:        (NO,   NO,     NO,     NO,      NO,      NO,  NO,     NO),
+    S.RESERVING:    (NO,   NO,     NO,     NO,      NO,      NO,  NO,     NO),
+    S.RESTARTING:   (WAIT, WAIT,   WAIT,   NO,      NO,      NO,  WAIT,   WAIT),
+    S.HOST_LOST:    (NO,   YES,    YES,    NO,      NO,      YES, YES,    NO),
+    S.HALTED:       (NO,   YES,    YES,    NO,      YES,     YES, YES,    YES),
+    S.OUT_OF_STEP:  (NO,   YES,    YES,    NO,      YES,     YES, YES,    YES),
+    S.UNRESPONSIVE: (NO,   NO,     YES,    NO,      NO,      NO,  YES,    NO),
+    S.STUCK:        (NO,   NO,     YES,    NO,      YES,     YES, YES,    YES),
+    S.STORING:      (WAIT, WAIT,   WAIT,   YES,     YES,     YES, YES,    WAIT),
+    S.INSTALLING:   (WAIT, WAIT,   WAIT,   YES,     YES,     YES, YES,    WAIT),
+    S.RUNNING:      (WAIT, WAIT,   YES,    YES,     YES,     YES, YES,    YES),
+    S.CALLBACK:     (WAIT, YES,    YES,    YES,     YES,     YES, YES,    WAIT),
+    S.READY:        (YES,  YES,    YES,    YES,     YES,     YES, YES,    YES),
 }  # fmt: skip
 
 _ALONE_DECIDE = (S.ENDED, S.RESERVING, S.RESTARTING)  # the kernels' faults do not outlast these

@@ -34,8 +34,7 @@ class Installer:
 
     async def stage(self, call: calls.StagePackages) -> None:
         await self.abandon(calls.AbandonPackages())
-        arguments = [word.replace(_WORK, self._workspace.work.as_uri()) for word in call.arguments]
-        await self._run(["--no-deps", f"--target={self._staging}", *arguments], call.env)
+        await self._run(["--no-deps", f"--target={self._staging}", *call.arguments], call.env)
 
     async def commit(self, call: calls.CommitPackages) -> list[str]:
         layer = self._workspace.packages / str(len(self._workspace.layers()))
@@ -51,6 +50,7 @@ class Installer:
         shutil.rmtree(self._staging, ignore_errors=True)
 
     async def _run(self, arguments: Sequence[str], env: Mapping[str, str]) -> None:
+        arguments = [word.replace(_WORK, self._workspace.work.as_uri()) for word in arguments]
         pip = self._pip = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "pip", "install", *_QUIET, *arguments),
             stdout=asyncio.subprocess.PIPE,

@@ -16,7 +16,7 @@ from typing import Any
 
 from tpunb._util.sweeper import KEEP_FILE, OWNER_FILE
 
-_FOLDER_VARIABLE = "TPUNB_HOST_FOLDER"
+FOLDER_VARIABLE = "TPUNB_HOST_FOLDER"
 
 
 class Workspace:
@@ -53,7 +53,7 @@ class Workspace:
 
     @classmethod
     def of_this_kernel(cls) -> Workspace:
-        return cls(Path(os.environ[_FOLDER_VARIABLE]))
+        return cls(Path(os.environ[FOLDER_VARIABLE]))
 
     def environment(self, env: dict[str, str]) -> dict[str, str]:
         """`env`, with the installed packages first on its paths."""
@@ -62,7 +62,7 @@ class Workspace:
         joined = {
             n: os.pathsep.join(filter(None, [*map(str, p), env.get(n)])) for n, p in paths.items()
         }
-        return {**env, **joined, _FOLDER_VARIABLE: str(self.folder)}
+        return {**env, **joined, FOLDER_VARIABLE: str(self.folder)}
 
     def layers(self) -> list[Path]:
         """Newest first, so that a later install overrides an earlier one."""

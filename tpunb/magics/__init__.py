@@ -14,6 +14,7 @@ def register(shell: InteractiveShell) -> None:
     from tpunb.magics.commands.clusters import ClusterMagics
     from tpunb.magics.commands.head_kernel import DriverMagics
     from tpunb.magics.commands.routing import RoutingMagics
+    from tpunb.magics.commands.saves import SaveMagics
     from tpunb.magics.commands.slices import SliceMagics
     from tpunb.magics.commands.transfers import TransferMagics
     from tpunb.magics.completion import Assistance
@@ -24,6 +25,7 @@ def register(shell: InteractiveShell) -> None:
     shell.register_magics(
         SliceMagics,
         CellMagics,
+        SaveMagics,
         TransferMagics,
         ClusterMagics,
         DriverMagics,

@@ -7,7 +7,7 @@ import re
 import zlib
 from typing import Any
 
-from tpunb.protocol.messages import Install, Message, Reserve, Run
+from tpunb.protocol.messages import Install, Keep, Message, Reserve, Run
 
 PLAN_FILE = ".tpunb-plan.json"
 STARTED = "tpunb: The job has started."
@@ -28,6 +28,7 @@ class Plan(Message):
     name: str
     reserve: Reserve
     retries: int
+    keep: Keep | None = None
     steps: list[Step]
     import_roots: tuple[str, ...] = ()  # of the folders that a notebook syncs
     notebook: tuple[str, str] | None = None  # its name, and its text without outputs

@@ -17,6 +17,7 @@ R = TypeVar("R")
 Bounds = tuple[tuple[int, int], ...]
 Shapes = tuple[tuple[int, ...], ...]
 
+PYTHON = "{}.{}".format(*sys.version_info)
 CELL_THREAD = ""  # the kind of thread that runs cells, callbacks and debugger commands
 QUIET_WAIT_S = 0.2  # a host reports a wait for the others that is longer
 
@@ -66,7 +67,7 @@ class DeviceReport(Record):
     sees_launches: bool = False
     can_agree: bool = False
     warnings: list[str] = field(default_factory=list)
-    python_version: str = "{}.{}".format(*sys.version_info)
+    python_version: str = PYTHON
 
 
 # The actor's.
@@ -330,6 +331,7 @@ class SurveyVariables(Call[dict[str, str | None]]):
 
     in_step_until: dict[str, int]
     suspect_code: str  # the cell that diverged, if it may have computed wrong numbers
+    patience_s: float = 30  # for arrays that the ledger has not dated, which may never be ready
 
 
 class SaveVariables(Call[None]):

@@ -82,6 +82,10 @@ class CellDone(Record):
     stop_point: str | None = None
 
 
+class Terminating(Record):
+    """The kernel has had a SIGTERM, and will end shortly."""
+
+
 class Frozen(Record):
     """The kernel neither answers nor computes, or does so again."""
 
@@ -94,4 +98,4 @@ class Died(Record):
 
 
 Output = Text | Display | Clear | Bar
-Event = Output | Comm | Note | Setting | Launched | Waiting | CellDone | Frozen | Died
+Event = Output | Comm | Note | Setting | Launched | Waiting | CellDone | Terminating | Frozen | Died

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 
 from tpunb._util.hostsets import host_ranges, parse_hosts
 from tpunb.errors import TpunbError
+from tpunb.protocol.saves import Save, Why
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Bounds = tuple[tuple[int, int], ...]
@@ -78,6 +79,12 @@ class Run(Message):
     label: str | None = None  # how tracebacks name the cell
     first_line: int = 1  # where the code starts in the editor
     profile: str | None = Field(default=None, pattern=r"^\w+$")  # the name of a run to trace it as
+
+
+class ResumableRun(Run):
+    """After a lost host, the driver loads the newest save and runs it again."""
+
+    type: Literal["resumable_run"] = "resumable_run"  # type: ignore[assignment]
 
 
 class Interrupt(Message):
@@ -152,6 +159,50 @@ class CommInput(Message):
     buffers: list[bytes]
 
 
+# Saves. Only a driver whose Status has `keeping` knows these.
+
+
+class Keep(Message):
+    """Chooses the store, and how often to save. None leaves a choice as it is."""
+
+    type: Literal["keep"] = "keep"
+    store: str | None = None  # empty for none
+    default_store: str | None = None  # if there is none yet, before the cluster's bucket
+    autosave_s: Seconds | None = None  # 0 for never
+    is_fresh: bool = False
+
+
+class MakeSave(Message):
+    type: Literal["make_save"] = "make_save"
+    why: Why  # to hibernate, the slice then ends
+    name: str | None = None
+
+
+class Load(Message):
+    type: Literal["load"] = "load"
+    name: str | None = None  # by default the newest
+    meshes: list[dict[str, int]] = []
+    without: list[str] = []
+    is_wake: bool = False  # it also takes the save's settings
+
+
+class ListSaves(Message):
+    type: Literal["list_saves"] = "list_saves"
+    delete: list[str] = []
+
+
+class EndSession(Message):
+    """Deletes its automatic saves, and makes no more."""
+
+    type: Literal["end_session"] = "end_session"
+
+
+class GetEnv(Message):
+    """For a resize, whose notebook may no longer know the values."""
+
+    type: Literal["get_env"] = "get_env"
+
+
 # A transfer is a parcel: it is begun, its bytes are streamed, and a push is then committed.
 
 
@@ -213,6 +264,7 @@ class ReadOverflow(Message):
 RequestBody = (
     Reserve
     | Run
+    | ResumableRun
     | Interrupt
     | Join
     | Seen
@@ -233,6 +285,12 @@ RequestBody = (
     | BeginPull
     | DropParcel
     | ReadOverflow
+    | Keep
+    | MakeSave
+    | Load
+    | ListSaves
+    | EndSession
+    | GetEnv
 )
 
 
@@ -366,6 +424,23 @@ class LatestCell(Message):
 class Restored(Message):
     kept: list[str]
     lost: dict[str, str]  # with the reason for each
+    save: Save | None = None  # if they came from one
+    age_s: float = 0  # of that save
+    remarks: list[str] = []
+
+
+class Keeping(Message):
+    owner: str  # whose folder in the store it uses, which a takeover does not change
+    store: str | None = None
+    autosave_s: float | None = None
+    asleep: str | None = None  # the save that the slice can still be woken from
+    others: list[str] = []  # automatic saves that are not this slice's to delete
+    remark: str | None = None  # in answer to a Keep
+
+
+class Saves(Message):
+    type: Literal["saves"] = "saves"
+    saves: list[Save]  # oldest first
 
 
 class Stacks(Message):
@@ -384,7 +459,8 @@ class Status(Message):
     latest_cell: LatestCell | None = None
     is_expiring: bool = False
     raised_on: list[int] = []  # in the last cell
-    restored: Restored | None = None  # in answer to a Restart
+    restored: Restored | None = None  # in answer to a Restart or a Load
+    keeping: Keeping | None = None  # None from the first release, which cannot save
 
 
 class Gap(Message):
@@ -475,12 +551,14 @@ class Failure(Message):
 
     @classmethod
     def of(cls, error: TpunbError) -> Failure:
-        return cls(kind=type(error).__name__, message=str(error))
+        kinds = [kind for kind in type(error).__mro__ if kind.__module__ == TpunbError.__module__]
+        return cls(kind=kinds[0].__name__, message=str(error))
 
 
 Reply = (
     Status
     | Stacks
+    | Saves
     | Metrics
     | Finished
     | Answer

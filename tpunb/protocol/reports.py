@@ -5,8 +5,9 @@ from __future__ import annotations
 import textwrap
 
 from tpunb._util.hostsets import group_hosts, name_hosts
-from tpunb._util.units import plural
+from tpunb._util.units import format_bytes, format_duration, plural
 from tpunb.protocol.messages import Raised, Restored
+from tpunb.protocol.saves import Save
 
 _MOST_MESSAGE_LINES = 25
 _LONGEST_LINE = 1000
@@ -32,18 +33,33 @@ def describe_stacks(by_host: dict[int, str]) -> str:
     )
 
 
-def describe_restored(restored: Restored) -> str:
+def describe_restored(restored: Restored, opening: str = "The kernels are fresh.") -> str:
+    verb, count = "Loaded" if restored.save else "Kept", plural(len(restored.kept), "variable")
     names = ", ".join(restored.kept[:_MOST_NAMES] + ["…"] * (len(restored.kept) > _MOST_NAMES))
-    kept = (
-        f"Kept {plural(len(restored.kept), 'variable')}: {names}."
-        if names
-        else "No variable is kept."
-    )
+    lines = [f"{verb} {count}: {names}." if names else f"No variable is {verb.lower()}."]
+    if save := restored.save:
+        made = f"made {format_duration(restored.age_s)} ago on {shape_of(save)}"
+        lines.insert(0, f"The save {save.name} was {made}{save.step and ', '}{save.step}.")
+    lines += [*_by_reason("Not loaded:" if save else "Lost:", restored.lost), *restored.remarks]
+    return " ".join([opening, "\n".join(lines)]).strip()
+
+
+def describe_save(save: Save) -> str:
+    what = f"{plural(len(save.variables), 'variable')}, {format_bytes(save.size)}"
+    line = f"Saved {what}, as {save.name}{save.step and ', '}{save.step}."
+    return "\n".join([line, *_by_reason("Left out:", save.left_out)])
+
+
+def shape_of(save: Save) -> str:
+    return f"{save.slices} × {save.shape}" if save.slices > 1 else save.shape
+
+
+def _by_reason(title: str, reasons: dict[str, str]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
-    for name, reason in sorted(restored.lost.items()):
+    for name, reason in sorted(reasons.items()):
         by_reason.setdefault(reason, []).append(name)
-    lost = [f"  {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
-    return "\n".join([f"The kernels are fresh. {kept}", *(["Lost:", *lost] if lost else [])])
+    lines = [f"  {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
+    return [title, *lines] if lines else []
 
 
 def _describe_place(alike: list[Raised]) -> str:

@@ -10,6 +10,7 @@ OLDEST_RAY = (2, 55)
 NEWEST_RAY = "2.61.0"
 JAX = ">=0.6.2,<0.13"
 IPYKERNEL = "ipykernel>=6.29,<8"
+TENSORSTORE = "tensorstore>=0.1.78,<0.2"  # only where there is a store
 OPTIONAL = ("tpu-info>=0.14,<0.15", "xxhash>=3,<5")  # more metrics, and a quicker pull
 
 

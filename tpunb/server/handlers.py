@@ -56,6 +56,27 @@ class Actions(_Handler):
         self.answer({})
 
 
+class Hibernated(_Handler):
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        self.answer(await self.watcher.hibernated())
+
+
+class SessionActions(_Handler):
+    @web.authenticated
+    @authorized
+    async def post(self, key: str, action: str) -> None:
+        sleepers = self.watcher.sleepers
+        if not (record := sleepers.find(key)):
+            raise web.HTTPError(404, "You have no such hibernated session.")
+        if "working" not in sleepers.activity.get(key, {}):
+            sleepers.activity[key] = {"working": action}
+            in_thread(lambda: sleepers.act(record, action))
+        self.set_status(202)
+        self.answer({})
+
+
 class Metrics(_Handler):
     @web.authenticated
     @authorized(action="read")
@@ -106,8 +127,10 @@ def routes(base_url: str, root: str) -> list[tuple[str, type, dict[str, Any]]]:
     shared = {"watcher": Watcher(root), "root": root}
     table = {
         "slices": Slices,
-        r"slices/([\w-]+)/(extend|restart|release)": Actions,
+        r"slices/([\w-]+)/(extend|restart|hibernate|release)": Actions,
         r"slices/([\w-]+)/metrics": Metrics,
+        "hibernated": Hibernated,
+        r"hibernated/(\w+)/(wake|delete)": SessionActions,
         "clusters": Clusters,
         "catalog": Catalog,
         r"plotly\.js": Plotly,

@@ -21,6 +21,7 @@ from tpunb.clusters.resolve import resolve_target
 from tpunb.errors import TpunbError
 from tpunb.protocol.metrics import METRICS
 from tpunb.protocol.reports import describe_restored
+from tpunb.server.sleepers import Sleepers
 from tpunb.widgets.card_data import card_data
 from tpunb.widgets.monitor_data import backfill_frames, delta_data, layout_data
 from tpunb.widgets.picker_data import cluster_data
@@ -112,6 +113,9 @@ class _Watched:
                 with Cluster(resolve_target(self.record.target)) as cluster:
                     cluster.release(self.record.name)
                 self.is_gone = True
+            elif action == "hibernate" and isinstance(held := self.attach(), Slice):
+                held.hibernate(on_stage=lambda *_: None)
+                self.is_gone = True
             elif action == "extend":
                 self.attach().extend(_EXTENSION_S)
             restored = action == "restart" and self.attach().restart(on_stage=lambda *_: None)
@@ -142,6 +146,8 @@ class Watcher:
         self._root = Path(root).expanduser().resolve()
         self._clusters: dict[str, _Latest] = {}
         self.slices: dict[str, _Watched] = {}
+        self.sleepers = Sleepers()
+        self._asleep = _Latest(self.sleepers.look, None, _CLUSTER_S)
 
     async def refresh(self) -> None:
         records = {record.job_id: record for record in await in_thread(registry.all_records)}
@@ -154,10 +160,16 @@ class Watcher:
     async def cards(self) -> list[Json]:
         await self.refresh()
         live = [watched for watched in self.slices.values() if not watched.is_gone]
+        for watched in live:
+            watched.activity = self.sleepers.woken.pop(watched.record.job_id, watched.activity)
         cards = await asyncio.gather(*(watched.card.get() for watched in live))
         return [
             {**card, **w.activity} for w, card in zip(live, cards, strict=True) if not w.is_gone
         ]
+
+    async def hibernated(self) -> list[Json]:
+        await self._asleep.get()
+        return self.sleepers.cards()
 
     async def clusters(self, default: str) -> list[Json]:
         """The default one first, and then wherever the user holds a slice."""

@@ -25,6 +25,7 @@ def card_data(held: Remote) -> dict[str, Any]:
         "hosts": len(held.hosts),
         "emulated": any(host.emulated for host in held.hosts),
         "caveat": held.caveat,
+        "store": status.keeping and status.keeping.store,
         "is_expiring": status.is_expiring,
         "state": status.state,
         "held_s": round(status.held_s),

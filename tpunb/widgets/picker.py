@@ -70,7 +70,7 @@ class Picker(SliceCard):
                 )
             on_stage = StageLog(on_change)
             self._held = choices.reserve(shape, slices=slices, on_stage=on_stage, **self._options)
-            self.change(card=card_data(self._held))
+            self.change(card=card_data(self._held), outcome=self._held.remark)
         except TpunbError as error:
             self.change(error=f"{type(error).__name__}: {error}")
         except KeyboardInterrupt as stop:

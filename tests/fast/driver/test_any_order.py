@@ -1,4 +1,4 @@
-"""Random requests, Stops, drops, freezes and deaths, in any order, leave the driver sound."""
+"""Random requests, Stops, saves, drops, freezes and deaths, in any order, leave the driver sound."""
 
 import asyncio
 import collections
@@ -18,7 +18,7 @@ async def act(held, chance, step):
     """Returns whether variables may be lost by it."""
     machine, sent = chance.choice(held.machines), list(held.replies.values())
     cells = [reply for reply in sent if isinstance(reply.body, m.Run)]
-    match chance.choices(range(9), [6, 4, 3, 2, 2, 1, 1, 1, 1])[0]:
+    match chance.choices(range(11), [6, 4, 3, 2, 2, 1, 1, 1, 1, 2, 1])[0]:
         case 0:
             held.run(f"set v{step}; {chance.choice(CELLS)}", timeout_s=chance.choice([None, 2]))
         case 1 if cells:
@@ -40,13 +40,19 @@ async def act(held, chance, step):
         case 8:
             chance.choice([lambda: machine.kernel.end("crashed"), machine.link.close])()
             return True
+        case 9:
+            held.send(m.MakeSave(why="asked"))
+        case 10:
+            held.send(m.Load())
     return False
 
 
-async def play(seed):
+async def play(seed, store):
     chance, guard = random.Random(seed), "agree" if seed % 3 else "detect"
     async with held_slice(seed=seed, guard=guard) as held:
         await held.run("set first")
+        if seed % 2:
+            await held.send(m.Keep(store=f"{store}/{seed}", autosave_s=5))
         has_died = False
         for step in range(chance.randrange(1, 25)):
             has_died |= await act(held, chance, step)
@@ -73,7 +79,7 @@ async def play(seed):
 
 
 @pytest.mark.parametrize("batch", range(4))
-def test_every_request_is_answered_no_cell_runs_twice_and_a_restart_mends_all(batch):
+def test_every_request_is_answered_no_cell_runs_twice_and_a_restart_mends_all(batch, tmp_path):
     for seed in range(25 * batch, 25 * (batch + 1)):
         print("seed", seed)
-        run_in_virtual_time(play(seed))
+        run_in_virtual_time(play(seed, tmp_path))

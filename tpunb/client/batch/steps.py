@@ -38,17 +38,19 @@ _NO_OPS = [
         "wait",
         "stacks",
         "logs",
+        "saves",
     )
 ]
 _LINE_MAGIC, _CELL_MAGIC = "get_ipython().run_line_magic", "get_ipython().run_cell_magic"
 
 
-def script_steps(name: str, arguments: Sequence[str]) -> list[Step]:
-    code = (
-        f"import runpy, sys; sys.argv = {[name, *arguments]!r}; runpy.run_path({name!r}, "
-        "run_name='__main__');"
-    )
-    return [Step(request=Run(code=code, label="tpunb submit"))]
+def script_steps(name: str, arguments: Sequence[str], is_saved: bool) -> list[Step]:
+    """As a notebook's, the first is a prelude."""
+    code = f"__import__('runpy').run_path({name!r}, run_name='__main__');"
+    if is_saved:  # its globals must be the kernel's, since those are what a save holds
+        code = f"exec(compile(__import__('pathlib').Path({name!r}).read_bytes(), {name!r}, 'exec'))"
+    prelude = f"__import__('sys').argv, __file__ = {[name, *arguments]!r}, {name!r}"
+    return [Step(request=Run(code=prelude)), Step(request=Run(code=code, label="tpunb submit"))]
 
 
 class NotebookJob:
@@ -72,6 +74,8 @@ class NotebookJob:
         for kind, name, line, *body in (texts for _, texts in _find_magics(source)[1]):
             if kind == _CELL_MAGIC and name in ("tpu", "local"):
                 options, [source], first_line = lines.RUN.parse(line), body, 2
+        if options.resume:
+            self.remarks.append("A job resumes with the command's --retries, not with --resume.")
         timeout = " ".join(options.timeout or ())
         run = Run(
             code=self._without_our_magics(source),
@@ -130,7 +134,9 @@ class NotebookJob:
         self.env.update(read_env(options.env) | read_guard(options.guard))
         self.synced += options.sync
         self._install(reserve_request(0, None, (), options.pip).install)
-        own = {name: getattr(options, name) for name in ("slices", "wait", "idle")}
+        own = {
+            name: getattr(options, name) for name in ("slices", "wait", "idle", "store", "autosave")
+        }
         if typed := lines.SLICE.unparse(own, leave_out=""):
             self.remarks.append(f"A job takes the command's options, not the notebook's {typed}.")
 

@@ -42,6 +42,7 @@ class Submission:
     reserve: m.Reserve
     retries: int
     remark: Callable[[str], None]
+    keep: m.Keep | None = None
 
     def submit(self, target: Target, on_stage: OnStage) -> str:
         """Returns the job's id."""
@@ -82,7 +83,8 @@ class Submission:
             name=name,
             reserve=self.reserve,
             retries=self.retries,
-            steps=script_steps(self.file.name, self.arguments),
+            steps=script_steps(self.file.name, self.arguments, self.keep is not None),
+            keep=self.keep,
         )
         files = SyncedFolder(folder, folder).files()
         if self.file.suffix.lower() != ".ipynb":

@@ -16,7 +16,8 @@ _PLAIN_FORMS = str.maketrans({"“": '"', "”": '"', "‘": "'", "’": "'", "\
 # A # starts a comment only after a space and outside quotes, so `--env KEY=a#b` keeps it.
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
 _TYPESET_FLAG = re.compile(r"(?<!\S)[–—]-?(?=[A-Za-z])")
-
+# As in `--mesh data = 8, model=4` and `--without a, b`, which are each one value.
+_SPACED_LIST = re.compile(r"(?i)(?:(?<=--mesh[ =])|(?<=--without[ =]))[\w.]+(?:\s*[=:,]\s*[\w.]+)+")
 
 PARSERS: dict[str, LineParser] = {}  # by magic, for completion
 
@@ -61,6 +62,7 @@ class LineParser(argparse.ArgumentParser):
         if self._verbatim:
             call = rf"({self._verbatim}[=\s]\s*)([\w.]+[(\[].*[)\]])"
             line = re.sub(call, lambda m: m[1] + shlex.quote(m[2]), line.translate(_PLAIN_FORMS))
+        line = _SPACED_LIST.sub(lambda found: re.sub(r"\s+", "", found[0]), line)
         try:
             words = _words_of(line)
         except ValueError as error:

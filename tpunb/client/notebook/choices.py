@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from typing import Any
 
@@ -10,10 +11,11 @@ from tpunb.client.driver import Driver
 from tpunb.client.notebook.current import in_use
 from tpunb.client.reserving import registry
 from tpunb.client.reserving.names import default_driver_name, slice_name
+from tpunb.client.saves import records
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
 from tpunb.clusters.target import OnStage
-from tpunb.errors import ClusterError, TpunbError
+from tpunb.errors import ClusterError, SaveError, TpunbError
 
 # The last %tpu_connect's failure. Until one succeeds, nothing falls back to another cluster.
 _failed_connect: list[tuple[str, TpunbError]] = []
@@ -69,9 +71,19 @@ def held_slice() -> Slice | None:
 
 def reserve(*shape: str, name: str | None = None, **options: Any) -> Slice:
     cluster = cluster_in_use()
-    if name is None and (held := held_slice()):
-        name = held.name  # never a second slice by accident
-    in_use.slice = cluster.reserve(*shape, name=name, **options)
+    if (
+        name is None
+        and (last := in_use.slice)
+        and (last.is_held() or records.find(cluster.name, last.name))
+    ):
+        name = last.name  # never a second slice by accident, and one that has hibernated wakes
+    try:
+        in_use.slice = cluster.reserve(*shape, name=name, **options)
+    except (SaveError, KeyboardInterrupt):  # it can be held all the same
+        with contextlib.suppress(TpunbError):
+            if isinstance(held := cluster.attach(slice_name(name)), Slice):
+                in_use.slice = held
+        raise
     return in_use.slice
 
 
@@ -102,6 +114,8 @@ def release(name: str | None, force: bool = False, driver: bool = False) -> str:
     elif held and not force and (name is None or slice_name(name) == held.name):
         release_slice(held)
         rest = " Its driver runs on until %tpu_release --driver." if in_use.driver else ""
+        if any(session.name == held.name for session in cluster_in_use().hibernated()):
+            rest += f" It stays hibernated until: %tpu_saves --name {held.name} --delete auto"
         return f"Released {held.name}.{rest}"
     target = in_use.cluster.name if in_use.cluster else resolve_target(None).name
     # After a kernel restart, the notebook's slice is still held under its default name.

@@ -8,7 +8,9 @@ import re
 from tpunb.client.notebook.arguments import LineParser
 
 _CELL_OPTIONS = "[--timeout 10m] [--background] [-i NAME] [-o NAME]"
-_LEADING_OPTIONS = re.compile(r"(?:\s*(?:--background|(?:--[A-Za-z]+|-[io])(?:=|\s+)\S+))*")
+_LEADING_OPTIONS = re.compile(
+    r"(?:\s*(?:--background|--resume|(?:--[A-Za-z]+|-[io])(?:=|\s+)\S+))*"
+)
 
 
 def cell_parser(magic: str, own_options: str) -> LineParser:
@@ -20,14 +22,21 @@ def cell_parser(magic: str, own_options: str) -> LineParser:
     return parser
 
 
-RUN = cell_parser("%%tpu", "[--hosts 0,2-3]")
+def add_load_options(parser: LineParser) -> None:
+    parser.add_argument("--mesh", action="append", default=[])
+    parser.add_argument("--without", action="append", default=[])
+
+
+RUN = cell_parser("%%tpu", "[--hosts 0,2-3] [--resume]")
+RUN.add_argument("--resume", action="store_true")
 RUN.add_argument("--hosts", nargs="+")
 RUN.add_argument("--auto", action="store_true")  # the line was added by %tpu_auto
 
 SLICE = LineParser(
     "%tpu_slice",
     "TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m] [--env NAME[=VALUE]] "
-    "[--pip PACKAGES] [--sync PATH] [--guard agree|detect] [--force]",
+    "[--pip PACKAGES] [--sync PATH] [--guard agree|detect] [--force] [--store PATH] "
+    "[--autosave 10m] [--fresh] [--mesh data=8,model=4] [--without NAME]",
 )
 SLICE.add_argument("shape", nargs="*")
 SLICE.add_argument("--slices", type=int, default=1)
@@ -39,6 +48,10 @@ SLICE.add_argument("--pip", nargs="+", action="extend", default=[])
 SLICE.add_argument("--sync", nargs="?", const=".", action="append", default=[])
 SLICE.add_argument("--guard")
 SLICE.add_argument("--force", action="store_true")
+SLICE.add_argument("--store")
+SLICE.add_argument("--autosave")
+SLICE.add_argument("--fresh", action="store_true")
+add_load_options(SLICE)
 
 PUSH = LineParser("%tpu_push", "NAME… [--scatter | --sharding EXPRESSION] [--driver]", driver=True)
 PUSH.add_argument("names", nargs="+")

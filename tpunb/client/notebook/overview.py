@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import time
+
 from tpunb._util.units import format_bytes, format_duration, plural
 from tpunb.client.cluster import Cluster, Holding
+from tpunb.client.saves.records import SessionRecord
 from tpunb.client.slice import Slice
+from tpunb.protocol.reports import shape_of
+from tpunb.protocol.saves import Save
 
 _RESTART = "It runs no cell until %tpu_restart."
 _STATES = {
@@ -17,6 +22,13 @@ _STATES = {
     "out of step": ("is out of step", _RESTART),
     "unresponsive": ("has a host that does not answer", "%tpu_stacks shows which."),
     "stuck": ("is stuck in a stopped cell", "%tpu_stacks shows where."),
+}
+_WHY = {
+    **dict.fromkeys(["named", "asked"], "by %tpu_save"),
+    "autosave": "by autosave",
+    "hibernate": "to hibernate",
+    "preemption": "on notice of a preemption",
+    "resize": "for a resize",
 }
 
 
@@ -34,6 +46,11 @@ def describe_slice(held: Slice) -> str:
     return (
         f"{held.size} {state} on {held.cluster_name}: {', '.join(sizes)}. {advice}".rstrip()
         + f"\nIt is held as {held.name} until %tpu_release, or {idle} idle."
+        + (
+            f" It then hibernates in {store}."
+            if (store := status.keeping and status.keeping.store)
+            else ""
+        )
         + (f"\nWarning: {held.caveat}" if held.caveat else "")
     )
 
@@ -44,7 +61,7 @@ def describe_cluster(cluster: Cluster, current: Slice | None = None) -> str:
     title = "local (emulated)" if is_local else cluster.name
     offers = [offer for offer in cluster.offers() if offer.live or not is_local]
     if not offers and not holdings:
-        return f"{title}: no TPU slices are up."
+        return "\n".join([f"{title}: no TPU slices are up.", *_hibernated(cluster)])
     lines = [title]
     for offer in offers:
         more = f"; can scale up by {offer.addable:,}" if offer.addable and not is_local else ""
@@ -55,9 +72,49 @@ def describe_cluster(cluster: Cluster, current: Slice | None = None) -> str:
     if holdings:
         rows = [["NAME", "OWNER", "SHAPE", "STATE", "HELD", "IDLE LEFT"]]
         rows += [_row(holding, current) for holding in holdings]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    return "\n".join(lines)
+        lines += ["", *_table(rows)]
+    return "\n".join([*lines, *_hibernated(cluster)])
+
+
+def describe_saves(name: str, saves: list[Save]) -> str:
+    if not saves:
+        return f"{name} has no saves."
+    rows = [["SAVE", "SIZE", "SHAPE", "AGE", "MADE"]]
+    for save in reversed(saves):
+        made = f"{_WHY[save.why]}{save.step and ', '}{save.step}"
+        facts = [format_bytes(save.size), shape_of(save), _age(save), made]
+        rows.append([save.name, *(["-", "-", "-", save.damage] if save.damage else facts)])
+    return "\n".join([f"The saves of {name}:", *_table(rows)])
+
+
+def describe_sleep(session: SessionRecord) -> str:
+    if not (save := session.save) or save.damage:
+        return f"in {session.store}, but {save.damage if save else session.problem}"
+    return f"{format_bytes(save.size)}, saved {_age(save)} ago{save.step and ', '}{save.step}"
+
+
+def wake_line(shape: str, slices: int, name: str) -> str:
+    return f"%tpu_slice {shape}{f' --slices {slices}' * (slices > 1)} --name {name}"
+
+
+def _hibernated(cluster: Cluster) -> list[str]:
+    lines = []
+    for session in cluster.hibernated():
+        lines += [
+            f"  {session.name} is hibernated: {describe_sleep(session)}",
+            f"    Wake:    {wake_line(session.shape, session.slices, session.name)}",
+            f"    Delete:  %tpu_saves --name {session.name} --delete auto",
+        ]
+    return ["", *lines] if lines else []
+
+
+def _age(save: Save) -> str:
+    return format_duration(max(0, time.time() - save.at))
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _row(holding: Holding, current: Slice | None) -> list[str]:

@@ -34,6 +34,7 @@ _CLUSTER_SIDE = (
     "host/**/*.py",
     "libraries/*.py",
     "protocol/*.py",
+    "store/*.py",
 )
 _POLL_S = 0.1
 _START_S = 900  # as long as Ray lets a job be pending

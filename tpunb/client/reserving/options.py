@@ -7,11 +7,14 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 
+from tpunb import settings
 from tpunb._util.units import parse_duration
 from tpunb.client.transfer.requirements import install_request
+from tpunb.clusters.target import Target
 from tpunb.errors import TpunbError
 from tpunb.protocol import GUARD_VARIABLE, SET_BY_TPUNB
 from tpunb.protocol import messages as m
+from tpunb.store.addresses import parse_store
 
 Duration = str | float
 Env = Mapping[str, str] | Iterable[str] | str
@@ -39,6 +42,22 @@ def reserve_request(
         idle_s=idle_s,
         env=read_env(env) | read_guard(guard),
     )
+
+
+def keep_request(
+    target: Target | None, store: str | os.PathLike[str] | None, autosave: Duration | None
+) -> m.Keep:
+    is_here, request = bool(target and target.is_this_machine), m.Keep()
+    if store is not None:
+        request.store = parse_store(os.fspath(store), is_here)
+    if is_here:
+        request.default_store = str(settings.state_dir() / "store")
+    if autosave is not None:
+        is_off = str(autosave).strip().lower() in ("off", "none", "never")
+        request.autosave_s = 0 if is_off else parse_duration(autosave, "--autosave")
+    if request.autosave_s and request.store == "":
+        raise TpunbError("--autosave needs a store, and --store none leaves none.")
+    return request
 
 
 def check_slice_count(slices: int) -> None:

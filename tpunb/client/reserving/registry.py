@@ -37,10 +37,18 @@ def all_records() -> list[SliceRecord]:
 
 
 def save(record: SliceRecord) -> None:
+    write_privately(_path(record.target, record.name), record)
+
+
+def write_privately(path: Path, record: BaseModel) -> None:
     # A temporary file is made with mode 0600, and the rename is atomic.
-    with tempfile.NamedTemporaryFile("w", dir=_folder(), delete=False, encoding="utf-8") as file:
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False, encoding="utf-8") as file:
         file.write(record.model_dump_json())
-    Path(file.name).replace(_path(record.target, record.name))
+    Path(file.name).replace(path)
+
+
+def key_of(target: str, name: str) -> str:
+    return hashlib.sha256(f"{target} {name}".encode()).hexdigest()[:24]
 
 
 def update(record: SliceRecord) -> None:
@@ -67,7 +75,7 @@ def _read(path: Path) -> SliceRecord | None:
 
 
 def _path(target: str, name: str) -> Path:
-    return _folder() / f"{hashlib.sha256(f'{target} {name}'.encode()).hexdigest()[:24]}.json"
+    return _folder() / f"{key_of(target, name)}.json"
 
 
 def _folder() -> Path:

@@ -46,7 +46,7 @@ class Nodes:
         self._folder, self._serials = folder, itertools.count()
         self._ports = itertools.cycle(random.sample(_PORTS, len(_PORTS)))
         # Ray numbers its nodes' files up to this, and from Python 3.13 it is 20.
-        tempfile.TMP_MAX = 100_000
+        tempfile.TMP_MAX = 100_000  # type: ignore[misc]
         self._cluster = Cluster(shutdown_at_exit=False)
         # Without this file in its HOME, the head probes three clouds' metadata servers.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")

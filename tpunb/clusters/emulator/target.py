@@ -23,6 +23,7 @@ _TICK_S = 0.25
 
 class EmulatorTarget(Target):
     name = "local"
+    is_this_machine = True
 
     def check(self) -> None:
         """It starts on first use."""

@@ -41,7 +41,7 @@ class Cell:
         self.must_end = False  # after a second Stop or an abort, not even a `finally` is awaited
         self.waiting = ""  # what some hosts wait for, if others are late
         self.refusals: list[Stall] = []
-        self._indices, self._hosts = indices, hosts
+        self.indices, self._hosts = indices, hosts
         self._transcript, self._limit, self._publish = transcript, limit, publish
         self._errors: dict[int, events.Raised] = {}
         self._stop_points: dict[int, str] = {}
@@ -65,9 +65,9 @@ class Cell:
 
     async def run(self) -> Finished:
         request = self.request
-        hosts, label = host_ranges(self._indices), request.label or f"Cell {self.number}"
+        hosts, label = host_ranges(self.indices), request.label or f"Cell {self.number}"
         self._hosts.start_cell(
-            self._indices,
+            self.indices,
             StartCell(request.code, self.number, hosts, label, request.first_line, request.profile),
         )
         timeout_at = time.monotonic() + (request.timeout_s or math.inf)
@@ -107,10 +107,13 @@ class Cell:
         elif isinstance(event, events.Output):
             self._transcript.add(host, event, now)
 
+    def note_stop(self, why: Literal["interrupt", "timeout"]) -> None:
+        self._stopped_by, self.is_stalled = self._stopped_by or why, False
+
     def stop(self, why: Literal["interrupt", "timeout"]) -> None:
         if self._over.done():
             return
-        self._stopped_by, self.is_stalled = self._stopped_by or why, False
+        self.note_stop(why)
         if self._stopping:
             self.must_end = True
             self._stopping.force()
@@ -137,7 +140,7 @@ class Cell:
 
     def _outcome(self) -> Finished:
         return Finished(
-            hosts=self._indices,
+            hosts=self.indices,
             errors=self._grouped_errors(),
             stopped_by=self._stopped_by,
             stop_points=group_hosts(self._stop_points),

@@ -37,7 +37,8 @@ class CellRunner:
         self.remarks = Remarks()
         self.overflow = OverflowFolder()
         self.cell: Cell | None = None
-        self._referee = Referee(hosts, lambda: self.busy, lambda: self.cell, self._note)
+        self.cells_ended = 0
+        self._referee = Referee(hosts, lambda: self.busy, lambda: self.cell, self.note)
         self.reset()
 
     def reset(self) -> None:
@@ -77,6 +78,7 @@ class CellRunner:
                 return await self._judge(cell, await cell.run())
             finally:
                 self.cell, self._unfinished = None, set(cell.running)
+                self.cells_ended += 1
                 self._note_stall()
 
     async def run_callback(self, call: Call[R], indices: Sequence[int]) -> list[R | TpunbError]:
@@ -101,7 +103,7 @@ class CellRunner:
     def receive(self, host: int, event: events.Event) -> None:
         cell = self.cell if self.cell and host in self.cell.running else None
         if isinstance(event, events.Note):
-            self._note(event.text)
+            self.note(event.text)
         elif cell:
             cell.receive(host, event)
         elif isinstance(event, events.Output):
@@ -154,7 +156,7 @@ class CellRunner:
         found = zip(hosts, answers, strict=True)
         return describe_differences({host: own for host, own in found if isinstance(own, dict)})
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
         (self.cell.note if self.cell else self.remarks.keep_note)(text)
 
     async def _check_between_cells(self) -> None:

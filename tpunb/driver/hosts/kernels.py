@@ -41,7 +41,7 @@ class Kernels:
         self.on_stage, self._on_activity, self._on_comm = on_stage, on_activity, on_comm
         self._sampling: asyncio.Task[None] | None = None
         self._silent: list[int] = []
-        self._guard = ""  # the mode that the kernels started in
+        self.guard = ""  # the mode that the kernels started in
         self.gate = Gate()
         self.hosts = Hosts(actors, self._on_event)
         self.runner = CellRunner(self.hosts, self.gate)
@@ -51,6 +51,8 @@ class Kernels:
         self.env = {OWNER_VARIABLE: owner}
         self.settings = StartupSettings()
         self.starts = 0
+        self.terminating: set[int] = set()  # the hosts whose kernels have had a SIGTERM
+        self.recovery = ""  # what a restart would load, in words
         fallback.warn_through(self.runner.remarks.warn)
 
     async def start(self, install: m.Install | None = None) -> None:
@@ -60,9 +62,10 @@ class Kernels:
             await self.packages.install(install, self.env)
         await self.hosts.start(lambda host: {**self.env, **self.settings.of(host)}, self.on_stage)
         self.settings.accept()
-        self._guard = self.env.get(GUARD_VARIABLE, "agree")
+        self.guard = self.env.get(GUARD_VARIABLE, "agree")
         self.runner.reset()
         self.comm_keys.clear()
+        self.terminating.clear()
         self.starts += 1
         self.gate.apply(Event.KERNELS_STARTED)
         if self._sampling is None and self.hosts.actors.has_chips:
@@ -72,17 +75,24 @@ class Kernels:
         if warning := await connect_peers(self.hosts):
             self.runner.remarks.warn(warning)
 
+    @property
+    def users_env(self) -> dict[str, str]:
+        return {n: v for n, v in self.env.items() if n not in (OWNER_VARIABLE, GUARD_VARIABLE)}
+
     async def set_env(self, changed: dict[str, str]) -> None:
         await self.gate.admit(Action.SET_ENV)
-        if (mode := changed.get(GUARD_VARIABLE)) not in (None, self._guard):
+        if (mode := changed.get(GUARD_VARIABLE)) not in (None, self.guard):
             self.runner.remarks.keep_note(f"--guard {mode} takes effect at the next %tpu_restart.")
         await self.hosts.try_ask(calls.SetEnv(changed), wait_s=_ANSWER_S)
 
     async def install(self, request: m.Install) -> m.Installed:
         await self.gate.admit(Action.INSTALL, lambda _: self.on_stage("Waiting for its turn", ""))
         with self.gate.between(Event.INSTALL_BEGAN, Event.INSTALL_ENDED):
-            pins, modules = await self.packages.install(request, self.env)
-            answers = await self.hosts.try_ask(calls.UsePackages(modules), wait_s=_ANSWER_S)
+            return await self.install_now(request)
+
+    async def install_now(self, request: m.Install) -> m.Installed:
+        pins, modules = await self.packages.install(request, self.env)
+        answers = await self.hosts.try_ask(calls.UsePackages(modules), wait_s=_ANSWER_S)
         stale = {name for answer in answers if isinstance(answer, list) for name in answer}
         return m.Installed(pins=pins, stale=sorted(stale))
 
@@ -120,6 +130,8 @@ class Kernels:
                 if key:
                     self.comm_keys[json.loads(content)["comm_id"]] = key
                 self._on_comm(m.Comm(kind=kind, content=content, buffers=buffers))
+            case events.Terminating():
+                self.terminating.add(host)
             case events.Died(how, last_output):
                 self._lose(host, how, last_output)
             case _:
@@ -134,6 +146,7 @@ class Kernels:
             f"The kernel on host {host} {how}.",
             f"Its last output:{quoted}" if quoted else "",
             "The slice is still held. Run %tpu_restart for fresh kernels on it.",
+            self.recovery,
         )
         self.gate.apply(Event.HOST_DIED, cause)
         if self.runner.cell:

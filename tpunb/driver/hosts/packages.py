@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from tpunb.driver.hosts.pool import Hosts, OnStage
@@ -17,6 +18,14 @@ class Packages:
 
     def has(self, request: m.Install) -> bool:
         return any(request == earlier for earlier, _ in self._done)
+
+    def as_one(self) -> m.Install:
+        """All that was installed, without the addresses that can hold a token."""
+        pins = {re.split("[= ]", pin)[0].lower(): pin for _, own in self._done for pin in own}
+        lists = dict.fromkeys(tuple(request.sources) for request, own in self._done if own)
+        plain = [own for own in lists if not any(re.search("://.*[@?]", word) for word in own)]
+        sources = [word for own in plain for word in own]
+        return m.Install(requirements=list(pins.values()), sources=sources)
 
     async def install(
         self, request: m.Install, env: Mapping[str, str]

@@ -43,6 +43,7 @@ class Actors(Protocol):
     """Where the actors run."""
 
     has_chips: bool
+    shape: str  # of one slice
     links: list[Link]  # in the hosts' order, once they have had kernels
 
     def wait_as(self, request: Reserve) -> None: ...
@@ -53,6 +54,12 @@ class Actors(Protocol):
     async def is_intact(self) -> bool: ...
 
     async def start_kernels(self, env_of: EnvOf, on_stage: OnStage) -> list[Host]: ...
+
+    async def draining(self) -> list[int]:
+        """The hosts whose nodes have had notice."""
+
+    def give_up_nodes(self) -> None:
+        """The next start reserves afresh."""
 
     def dismiss(self) -> None: ...
 

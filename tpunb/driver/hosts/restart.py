@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.snapshot import Snapshot
@@ -16,6 +17,8 @@ from tpunb.protocol.reports import describe_restored
 _REMEDY = "Try %tpu_restart again, or give the slice back with %tpu_release."
 _STILL_SAVED = "The variables are still saved. %tpu_restart --clear goes on without them."
 
+Recover = Callable[[m.Restored], Awaitable[m.Restored]]
+
 
 class Restarter:
     def __init__(self, kernels: Kernels) -> None:
@@ -23,28 +26,32 @@ class Restarter:
         self._runner, self._on_stage = kernels.runner, kernels.on_stage
         self._snapshot: Snapshot | None = None  # taken, and yet to be restored
 
-    async def restart(self, keep: bool) -> m.Restored:
+    async def restart(self, keep: bool, recover: Recover | None = None) -> m.Restored:
+        """`recover` brings back what it can, if the variables went with a host."""
         await self._gate.admit(Action.RESTART, lambda _: self._on_stage("Waiting for its turn", ""))
         if keep and not self._hosts.actors.has_chips and State.HOST_LOST not in self._gate:
             raise TpunbError("A driver's variables cannot be kept.", "Add --clear to restart it.")
         with self._gate.between(Event.RESTART_BEGAN, Event.RESTART_ENDED):
-            await self._end_running_cell(gently=keep)
+            await self.end_running_cell("The slice is being restarted.", gently=keep)
             if not (keep and self._snapshot):
                 snapshot = Snapshot(self._hosts, self._on_stage)
                 if keep:
                     await snapshot.take(self._runner, State.HOST_LOST in self._gate)
                 self._snapshot = snapshot
-            refusal, restored = await self._replace_kernels(self._snapshot)
+            snapshot = self._snapshot
+            refusal, restored = await self._replace_kernels(snapshot)
+            if recover and snapshot.went_with_host:
+                restored = await recover(restored)
             self._runner.names = {0: restored.kept}
         if refusal:
             raise TpunbError(refusal, describe_restored(restored))
         return restored
 
-    async def _end_running_cell(self, gently: bool) -> None:
+    async def end_running_cell(self, why: str, gently: bool) -> None:
         if not (cell := self._runner.cell):
             return
         self._on_stage("Stopping the running cell", "")
-        cell.show([m.Note(text="The slice is being restarted.")])
+        cell.show([m.Note(text=why)])
         if gently and not cell.is_stalled:
             cell.stop("interrupt")
             deadline = time.monotonic() + 6 * STALLED_S

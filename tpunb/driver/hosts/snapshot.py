@@ -22,10 +22,12 @@ class Snapshot:
         self._hosts, self._on_stage = hosts, on_stage
         self.kept: set[str] = set()
         self._lost: dict[str, str] = {}
+        self.went_with_host = False
 
     async def take(self, runner: CellRunner, is_host_lost: bool) -> None:
         """If this raises, the kernels are as they were."""
         if is_host_lost:
+            self.went_with_host = True
             self._lost = {name: _GONE_WITH_HOST for own in runner.names.values() for name in own}
             return
         self._on_stage(_SAVING, "")
@@ -47,8 +49,9 @@ class Snapshot:
         if self.kept:
             self._on_stage("Restoring the variables", "")
             answers = await self._hosts.ask(calls.LoadVariables())
+            self.went_with_host = None in answers
             gone = dict.fromkeys(self.kept, _GONE_WITH_HOST)
-            failures = _first_reasons(gone if answer is None else answer for answer in answers)
+            failures = first_reasons(gone if answer is None else answer for answer in answers)
             await self._hosts.ask(calls.ForgetVariables(list(failures)))
         return Restored(kept=sorted(self.kept - failures.keys()), lost={**self._lost, **failures})
 
@@ -56,29 +59,31 @@ class Snapshot:
         await self._hosts.try_ask(calls.DiscardSnapshot(), wait_s=_ANSWER_S)
 
     async def _save(self, runner: CellRunner) -> None:
-        ledgers = runner.ledgers
-        await ledgers.refresh()  # a host that ignored Stop may have gone further
-        found = await ledgers.investigate(ledgers.mismatches(()))
-        in_step_until = {members: divergence.in_step_until for members, divergence in found.items()}
-        suspect = runner.last_code if any(d.mispaired for d in found.values()) else ""
-        if runner.queue_may_drain:
-            await self._wait_for_queued_steps(runner, calls.CountQueued(in_step_until))
-        surveys = await self._hosts.ask(calls.SurveyVariables(in_step_until, suspect))
-        self._lost = _first_reasons(surveys)
+        survey = await settle(self._hosts, runner, self._on_stage)
+        self._on_stage(_SAVING, "")
+        surveys = await self._hosts.ask(survey)
+        self._lost = first_reasons(surveys)
         self.kept = {name for survey in surveys for name in survey} - self._lost.keys()
         await self._hosts.ask(calls.SaveVariables(list(self._lost)))
 
-    async def _wait_for_queued_steps(self, runner: CellRunner, count: calls.CountQueued) -> None:
-        """For as long as they take, since the training state is the last one's result."""
+
+async def settle(hosts: Hosts, runner: CellRunner, on_stage: OnStage) -> calls.SurveyVariables:
+    """Waits for queued steps however long they take, and finds which variables to distrust."""
+    ledgers = runner.ledgers
+    await ledgers.refresh()  # a host that ignored Stop may have gone further
+    found = await ledgers.investigate(ledgers.mismatches(()))
+    in_step_until = {members: divergence.in_step_until for members, divergence in found.items()}
+    if runner.queue_may_drain:
         runner.queue_may_drain = False  # stays so if the user gives up
-        while any(await self._hosts.ask(count)):
-            self._on_stage(QUEUED_STEPS_STAGE, "the devices are still computing some variables")
+        while any(await hosts.ask(calls.CountQueued(in_step_until))):
+            on_stage(QUEUED_STEPS_STAGE, "the devices are still computing some variables")
             await asyncio.sleep(0.25)
         runner.queue_may_drain = True
-        self._on_stage(_SAVING, "")
+    suspect = runner.last_code if any(d.mispaired for d in found.values()) else ""
+    return calls.SurveyVariables(in_step_until, suspect)
 
 
-def _first_reasons(by_host: Iterable[Mapping[str, str | None]]) -> dict[str, str]:
+def first_reasons(by_host: Iterable[Mapping[str, str | None]]) -> dict[str, str]:
     reasons: dict[str, str] = {}
     for own in by_host:
         for name, reason in own.items():

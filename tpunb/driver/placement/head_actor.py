@@ -15,6 +15,7 @@ _ADDRESS = "127.0.0.1"
 
 class HeadActor:
     has_chips = False
+    shape = ""
 
     def __init__(self) -> None:
         self._actor = HostActor()
@@ -34,6 +35,12 @@ class HeadActor:
 
     async def is_intact(self) -> bool:
         return True
+
+    async def draining(self) -> list[int]:
+        return []
+
+    def give_up_nodes(self) -> None:
+        """There is one head."""
 
     async def start_kernels(self, env_of: EnvOf, on_stage: OnStage) -> list[Host]:
         on_stage("Connecting to Ray", "")

@@ -1,4 +1,4 @@
-"""The cluster's nodes and who uses their chips. The one private Ray name on the head is here."""
+"""The cluster's nodes and who uses their chips. Ray's private names on the head are here."""
 
 from __future__ import annotations
 
@@ -26,6 +26,14 @@ def live_nodes(ignore_groups: frozenset[str] = frozenset()) -> list[Node]:
             holder = holders.get(node_id, OTHER_WORK if in_use else None)
             nodes.append(Node(node_id, node["NodeManagerAddress"], node["Labels"], tpus, holder))
     return nodes
+
+
+def draining_nodes() -> set[str]:
+    with or_warn("With this Ray, tpunb hears no notice of a preemption. --autosave still works."):
+        from ray._private.state import state
+
+        return set(state.get_draining_nodes())
+    return set()
 
 
 def _available_resources() -> dict[str, dict[str, float]]:

@@ -14,7 +14,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from tpunb._util.fallback import or_warn
 from tpunb._util.units import format_duration
 from tpunb.driver.hosts.pool import OnStage
-from tpunb.driver.placement.ray_state import live_nodes
+from tpunb.driver.placement.ray_state import draining_nodes, live_nodes
 from tpunb.errors import ReservationError
 from tpunb.hardware import inventory
 from tpunb.hardware.inventory import SLICE_NAME_LABEL, WORKER_ID_LABEL, ClusterSlice, Holder
@@ -38,11 +38,12 @@ class Demand:
 
 class Reservation:
     def __init__(self, demand: Demand) -> None:
-        self._demand = demand
+        self.demand = demand
         self._groups: list[PlacementGroup] = []
         self._attempts = 0
         self._pending: PlacementGroup | None = None
         self.slices: list[ClusterSlice] = []
+        self.is_given_up = False
         self.wait_s = 0.0
         self.awaited: AwaitedHosts | None = None
 
@@ -53,13 +54,13 @@ class Reservation:
 
     async def acquire(self, on_stage: OnStage, again: bool = False) -> None:
         """`again` is after a lost node, when the cluster may have no such slice for a while."""
-        shape, count = self._demand.shape, self._demand.count
+        shape, count = self.demand.shape, self.demand.count
         started = time.monotonic()
         deadline = started + self.wait_s
         on_stage("Reserving the hosts", "")
         try:
             while True:
-                slices = inventory.find_slices(await asyncio.to_thread(live_nodes))
+                slices = inventory.find_slices(await asyncio.to_thread(_staying_nodes))
                 is_missing = sum(found.shape == shape for found in slices) < count
                 may_come = is_missing and (again or self.awaited is not None)
                 if chosen := not may_come and inventory.choose_free(slices, shape, count):
@@ -90,10 +91,10 @@ class Reservation:
     async def is_intact(self) -> bool:
         alive = {node.node_id for node in await asyncio.to_thread(live_nodes)}
         held = {node.node_id for taken in self.slices for node in taken.nodes}
-        return bool(held) and held <= alive
+        return bool(held) and held <= alive and not self.is_given_up
 
     def release(self) -> None:
-        self.slices = []
+        self.slices, self.is_given_up = [], False
         while self._groups:
             remove_placement_group(self._groups.pop())
 
@@ -103,7 +104,7 @@ class Reservation:
         if is_placed:
             self._withdraw_demand()  # placed across slices, where it is in others' way
         elif self._pending is None and self.awaited:
-            demand = self._demand
+            demand = self.demand
             self._attempts += 1
             role = f"{inventory.DEMAND_ROLE}-{self._attempts}"
             bundles, selectors = demand_bundles(demand.shape, demand.count, self.awaited)
@@ -122,7 +123,7 @@ class Reservation:
         # this keeps them off the slice, and two callers cannot end up with one head each.
         self._attempts += 1
         names = [
-            inventory.group_name(self._demand.holder, f"{role}-{self._attempts}")
+            inventory.group_name(self.demand.holder, f"{role}-{self._attempts}")
             for role in ("heads", "hosts")
         ]
         for create, name in zip((_heads_group, _hosts_group), names, strict=True):
@@ -156,6 +157,11 @@ def demand_bundles(
 ) -> tuple[list[dict[str, float]], list[dict[str, str]]]:
     hosts = count * shape.chips // awaited.chips_per_host
     return [{"TPU": float(awaited.chips_per_host)}] * hosts, [awaited.selector] * hosts
+
+
+def _staying_nodes() -> list[inventory.Node]:
+    draining = draining_nodes()
+    return [node for node in live_nodes() if node.node_id not in draining]
 
 
 def _heads_group(chosen: list[ClusterSlice], name: str) -> PlacementGroup:

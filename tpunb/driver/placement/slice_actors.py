@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tpunb._util.units import format_duration, plural
 from tpunb.driver.hosts.pool import EnvOf, Host, OnStage
+from tpunb.driver.placement.ray_state import draining_nodes
 from tpunb.driver.placement.reservation import Reservation
 from tpunb.errors import ReservationError, TpunbError
 from tpunb.hardware.inventory import ClusterSlice, Node
@@ -68,7 +69,7 @@ class SliceActors:
     has_chips = True
 
     def __init__(self, reservation: Reservation) -> None:
-        self._reservation = reservation
+        self._reservation, self.shape = reservation, str(reservation.demand.shape)
         self._workers: list[_Worker] = []
         self._hash_seed = secrets.randbelow(2**32 - 1) + 1
         self._workspaces: dict[str, str] = {}  # by node; one may hold a snapshot for the next actor
@@ -79,6 +80,14 @@ class SliceActors:
 
     async def is_intact(self) -> bool:
         return await self._reservation.is_intact()
+
+    async def draining(self) -> list[int]:
+        nodes = await asyncio.to_thread(draining_nodes)
+        links = [getattr(w, "link", None) for w in self._workers if w.node.node_id in nodes]
+        return [host for host, link in enumerate(self.links) if link in links]
+
+    def give_up_nodes(self) -> None:
+        self._reservation.is_given_up = True
 
     async def fill(self, on_stage: OnStage) -> bool:
         if not await self.is_intact():

@@ -27,6 +27,7 @@ from tpunb.host.kernel.lockstep.ledger import Ledger
 from tpunb.host.kernel.output import progress_bars
 from tpunb.host.kernel.output.outbox import Outbox
 from tpunb.host.kernel.reload.reloader import Reloader
+from tpunb.host.kernel.saves.preemption import Preemption
 from tpunb.host.kernel.services import Services
 from tpunb.host.kernel.shell import HostShell
 from tpunb.host.kernel.side_thread import SideThread
@@ -61,7 +62,7 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
     call_id, start = next(side.calls)
     plan, kernel, shell = start.plan, app.kernel, app.kernel.shell
     workspace, ledger = Workspace.of_this_kernel(), Ledger()
-    guard, streams = Guard(ledger, interrupts), Streams(plan.address)
+    guard, streams = Guard(ledger, interrupts, shell.user_ns), Streams(plan.address)
     report_wait = functools.partial(outbox.send_past_capture, Waiting())
     agreement, barriers = Agreement(guard, report_wait), Barriers(report_wait)
     waits = WaitReports(agreement, barriers, shell.compile)
@@ -78,6 +79,7 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
             report, own_services = start_ray(reloader), list[object]()
         else:
             report, own_services = _start_jax(plan, shell, guard, agreement, services, reloader)
+            own_services.append(Preemption(guard, outbox))
             barriers.watch()
             settings.watch(outbox)
     except Exception as error:
@@ -120,6 +122,7 @@ def _start_jax(
     from tpunb.host.kernel.diagnostics import device_memory, equality
     from tpunb.host.kernel.lockstep import launch_hooks
     from tpunb.host.kernel.output import array_repr
+    from tpunb.host.kernel.saves.service import Saves
     from tpunb.host.kernel.snapshot import variables
     from tpunb.host.kernel.startup import jax_start
 
@@ -129,10 +132,12 @@ def _start_jax(
     is_wanted = os.environ.get(GUARD_VARIABLE) != "detect"
     sees, can_agree = launch_hooks.install(guard.on_launch, agreement if is_wanted else None)
     report = dataclasses.replace(report, sees_launches=sees, can_agree=can_agree)
+    snapshot = variables.VariableSnapshot(shell, guard.ledger, reloader)
     return report, [
         device_memory.DeviceMemory(),
         equality.SmallVariables(shell, guard.ledger),
-        variables.VariableSnapshot(shell, guard.ledger, reloader),
+        snapshot,
+        Saves(shell, snapshot, reloader),
     ]
 
 

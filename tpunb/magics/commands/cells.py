@@ -26,7 +26,7 @@ class CellMagics(Magics):
 
     @cell_magic("tpu")  # type: ignore[arg-type]
     def tpu_cell(self, line: str, cell: str) -> None:
-        """%%tpu [--hosts 0,2-3] [--timeout 10m] [--background] [-i NAME] [-o NAME]
+        """%%tpu [--hosts 0,2-3] [--timeout 10m] [--background] [--resume] [-i NAME] [-o NAME]
 
         Run the cell on every host of the slice, each in its own lasting namespace. Output that is
         the same on all hosts appears once.
@@ -34,6 +34,7 @@ class CellMagics(Magics):
         --hosts 0,2-3      Only these hosts, numbered by jax.process_index().
         --timeout 10m      Stop the cell after this long, and fail it.
         --background       Free the notebook. Output keeps arriving, and %tpu_wait joins the cell.
+        --resume           After a lost host, load the newest save and run the cell again.
         -i, --input NAME   Push these variables before the cell.
         -o, --output NAME  Pull these variables after it.
 
@@ -57,6 +58,7 @@ class CellMagics(Magics):
         --hosts 0,2-3      Only these hosts, numbered by jax.process_index().
         --timeout 10m      Stop the statement after this long, and fail it.
         --background       Free the notebook. %tpu_wait joins the statement.
+        --resume           After a lost host, load the newest save and run it again.
         -i, --input A,B    Push these variables before it.
         -o, --output A,B   Pull these variables after it.
 

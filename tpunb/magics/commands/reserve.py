@@ -10,6 +10,7 @@ from IPython.display import display
 from tpunb.client.notebook import choices
 from tpunb.client.notebook.overview import describe_slice
 from tpunb.client.reserving.options import check_slice_count
+from tpunb.client.slice import Slice
 from tpunb.client.transfer.source_tree import list_files
 from tpunb.client.transfer.sync import find_root
 from tpunb.magics.commands import transfers
@@ -23,16 +24,20 @@ def reserve_and_show(shell: InteractiveShell, shape: list[str], options: dict[st
     _check_syncable(paths)
     with StageView(shell) as view:
         held = choices.reserve(*shape, on_stage=view.on_stage, **options)
-        view.finish()
+        view.finish(held.remark or "")
+    show_card(held)
+    if still := [str(root) for root in held.synced if root not in map(find_root, paths)]:
+        print(f"Still synced: {', '.join(still)}.")
+    transfers.sync(shell, join(shell, held), paths)
+    show_missed_cell(shell, held)
+
+
+def show_card(held: Slice) -> None:
     from tpunb.widgets.card import SliceCard
 
     card = SliceCard(held)
     card.text = describe_slice(held)
     display(card)  # it polls once a browser shows it
-    if still := [str(root) for root in held.synced if root not in map(find_root, paths)]:
-        print(f"Still synced: {', '.join(still)}.")
-    transfers.sync(shell, join(shell, held), paths)
-    show_missed_cell(shell, held)
 
 
 def pick(options: dict[str, Any], typed_options: str) -> None:

@@ -48,6 +48,7 @@ def run_cell(
         "timeout": options.timeout and " ".join(options.timeout),
         "label": f"Cell In[{shell.displayhook.prompt_count}]",
         "first_line": first_line,
+        "resume": getattr(options, "resume", False),
     }
     if options.background:
 

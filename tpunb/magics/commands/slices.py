@@ -63,10 +63,11 @@ class SliceMagics(Magics):
     def tpu_slice(self, line: str) -> None:
         """%tpu_slice TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m]
                                  [--env NAME[=VALUE]] [--pip PACKAGES] [--sync PATH]
-                                 [--guard agree|detect] [--force]
+                                 [--guard agree|detect] [--force] [--store PATH] [--autosave 10m]
+                                 [--fresh] [--mesh data=8,model=4] [--without NAME]
 
         Reserve a whole slice and start JAX on every host, or reattach to the one held already.
-        With no shape, it opens the picker.
+        It wakes a hibernated session of the same name. With no shape, it opens the picker.
 
         --slices N          Join N slices in one JAX job, up to 256. By default 1.
         --name NAME         What to hold it as. By default from the user, machine and notebook.
@@ -77,6 +78,10 @@ class SliceMagics(Magics):
         --sync [PATH]       Ship this folder, as %tpu_sync does. Repeatable.
         --guard detect      Compare hosts after launches, not before. For very short steps.
         --force             Take over a slice of that name from another owner.
+        --store PATH        Where to save: a bucket, a folder that all hosts share, or none.
+        --autosave 10m      Save this often, between cells or between a loop's steps.
+        --fresh             Start empty, and leave a hibernated session asleep.
+        --mesh, --without   For a wake on another shape, as for %tpu_load.
 
         Example:
             %tpu_slice 4x4 v6e --idle 2h --pip optax
@@ -108,7 +113,8 @@ class SliceMagics(Magics):
         """%tpu_status
 
         Show the cluster's slices and who holds them, and for your own the state and idle time left.
-        It also takes back the hosts that tpunb added for slices which have since ended.
+        It lists your hibernated sessions. It also takes back the hosts that tpunb added for slices
+        which have since ended.
 
         Example:
             %tpu_status
@@ -140,7 +146,7 @@ class SliceMagics(Magics):
         """%tpu_restart [--clear] [--driver]
 
         Start fresh kernels on the same slice, and bring the variables back. It lists those that it
-        could not keep.
+        could not keep. After a lost host, it gets a slice again and loads the newest save.
 
         --clear   Drop the variables.
         --driver  Restart the driver instead. That needs --clear.
@@ -162,8 +168,8 @@ class SliceMagics(Magics):
     def tpu_release(self, line: str) -> None:
         """%tpu_release [NAME] [--force] [--driver]
 
-        Give back this notebook's slice, or end its driver if that is all it has. The variables and
-        the hosts' working folders go with it.
+        Give back this notebook's slice, or end its driver if that is all it has. The variables, the
+        automatic saves and the hosts' working folders go with it. %tpu_hibernate keeps the session.
 
         NAME      Release what is held under this name instead.
         --force   Release it even if it is another owner's.

@@ -51,6 +51,7 @@ export function createCard({ act, more = () => [] }) {
         "Size",
         `${counted(card.chips, "chip")}${card.hosts ? `, ${counted(card.hosts, "host")}` : ""}`,
       ],
+      card.store && ["When idle", "hibernates"],
       ...(card.facts ?? []),
       card.held_s != null && ["Held for", duration(card.held_s)],
       card.idle_left_s != null && ["Idle time left", duration(card.idle_left_s)],
@@ -103,7 +104,7 @@ export function createCard({ act, more = () => [] }) {
     node.hidden = !card;
     if (!card) return;
     whenChanged(summary, card, drawSummary);
-    whenChanged(actions, [card.state === "released", working, asking], drawActions);
+    whenChanged(actions, [card.state === "released", card.store, working, asking], drawActions);
   }
 
   return {

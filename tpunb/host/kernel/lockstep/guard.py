@@ -7,14 +7,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from itertools import pairwise
 from typing import Any
 
 from tpunb.host.kernel.lockstep.interrupts import Interrupts
 from tpunb.host.kernel.lockstep.ledger import Ledger
+from tpunb.host.kernel.lockstep.pause import Pause
 from tpunb.host.kernel.lockstep.programs import Program
 from tpunb.host.kernel.lockstep.stop_points import StopPoint
 from tpunb.protocol import host_calls as calls
+from tpunb.protocol import save_calls
 from tpunb.protocol.host_events import LedgerSummary
 
 _TIMED_LAUNCHES = 64
@@ -38,8 +41,9 @@ class _Clock:
 class Guard:
     """It has two clocks: programs with collectives, and the cell's other cross-host programs."""
 
-    def __init__(self, ledger: Ledger, interrupts: Interrupts) -> None:
-        self.ledger, self._interrupts = ledger, interrupts
+    def __init__(self, ledger: Ledger, interrupts: Interrupts, namespace: dict[str, Any]) -> None:
+        self.ledger, self._interrupts, self._namespace = ledger, interrupts, namespace
+        self._pause: Pause | None = None
         self.counted_threads = {threading.get_ident()}
         self._may_go = threading.Event()
         self.begin_cell(0, "")
@@ -51,7 +55,8 @@ class Guard:
 
     def end_cell(self) -> None:
         self.cell, self._is_stopping = 0, False
-        self._target: calls.StopAt | None = None
+        self._end_pause()
+        self._target: tuple[calls.StopAt, Pause | None] | None = None
         self._may_go.set()
 
     def on_launch(self, program: Program | None, outputs: Sequence[Any]) -> None:
@@ -68,12 +73,13 @@ class Guard:
             return
         clock.count += 1
         clock.times.append(time.monotonic())
-        if self._is_stopping:
+        if self._is_stopping or self._pause:
             self._may_go.wait()
-            target = self._target
+            target, pause = self._target or (None, None)
             if target and self._clocks[target.clock] is clock and not self._interrupts.stopped_at:
                 past, stop_points = clock.count - target.count, self._interrupts.stop_points
-                stop_points.stop_after_step(sys._getframe(), past, target.spare)
+                if not (pause and pause.reached.done()):
+                    stop_points.stop_after_step(sys._getframe(), past, target.spare, pause)
 
     def stop_before(self, program: Program) -> KeyboardInterrupt:
         """For a Stop that finds the cell waiting for other hosts."""
@@ -85,15 +91,36 @@ class Guard:
         if call.hold:
             self._may_go.clear()
             self._is_stopping = True
+            self._end_pause()
         clocks = [clock.describe() for clock in self._clocks]
         return calls.Position(clocks, self._interrupts.stopped_at is not None)
 
     def stop_at(self, call: calls.StopAt) -> None:
-        self._target = call
+        self._target = call, None
         self._may_go.set()
+
+    def hold_for_pause(self, call: save_calls.HoldForPause) -> calls.Position | None:
+        if self.cell != call.cell or self._is_stopping:
+            return None
+        self._may_go.clear()
+        self._pause = Pause(self._namespace, lambda: self.ledger.summary().get(self._hosts))
+        return self.position(calls.GetPosition())
+
+    def pause_at(self, call: save_calls.PauseAt) -> Future[save_calls.Paused | str | None] | None:
+        if not (pause := self._pause):
+            return None
+        self._target = call.target, pause
+        self._may_go.set()
+        return pause.reached
+
+    def go_on(self, call: save_calls.GoOn) -> None:
+        if self._pause:
+            self._end_pause(call.then_stop)
+            self._may_go.set()
 
     def interrupt(self, call: calls.Interrupt) -> None:
         self._interrupts.stop(call.cell)
+        self._end_pause()
         self._target = None
         self._may_go.set()
 
@@ -103,3 +130,11 @@ class Guard:
     def launches(self, call: calls.GetLaunches) -> list[tuple[int, int, str]]:
         entries = self.ledger.after(call.hosts, call.after)
         return [(entry.count, entry.digest, entry.program.label) for entry in entries]
+
+    def _end_pause(self, then_stop: bool = False) -> None:
+        pause, self._pause = self._pause, None
+        if pause:
+            for clock in self._clocks:  # or a Stop would take the loop to be over
+                if clock.times and pause.reached.done():
+                    clock.times[-1] = time.monotonic()
+            pause.end(then_stop)

@@ -58,7 +58,10 @@ class Interrupts:
 
     def enter_user_code(self) -> None:
         if self.stop_points.armed and not self._in_user_code:  # between the cell's statements
-            self._pending, self.stopped_at = True, StopPoint("", 0)
+            if self.stop_points.pause:
+                self.stop_points.disarm()
+            else:
+                self._pending, self.stopped_at = True, StopPoint("", 0)
         self._in_user_code += 1
         self._raise_if_pending()
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from tpunb.host.kernel.diagnostics.code_origin import STANDARD_LIBRARY, library_of
 from tpunb.host.kernel.lockstep.loops import Loop, loops_around
+from tpunb.host.kernel.lockstep.pause import Pause
 
 # Their loops run over a step's leaves or layers, so stopping in one would leave it half done.
 _FRAMEWORKS = {
@@ -49,6 +50,15 @@ class _Level:
     line: int
     count: int | None = None  # its counter, when it last went round
 
+    @property
+    def function(self) -> str | None:
+        name = self.frame.f_code.co_name
+        return None if name.startswith("<") else name
+
+    def is_at_top_of(self, namespace: dict[str, Any]) -> bool:
+        is_top = self.frame.f_code.co_name == "<module>" and self.frame.f_globals is namespace
+        return is_top and not self.loop.is_comprehension
+
     def counters(self) -> list[tuple[str, int]]:
         scope = {**self.frame.f_globals, **self.frame.f_locals}
         whole = [(name, scope[name]) for name in self.loop.stored if type(scope.get(name)) is int]
@@ -68,8 +78,11 @@ class StopPoints:
         self._levels: list[_Level] = []  # innermost first
         self._awaits_outer = False
         self.armed = False
+        self.pause: Pause | None = None  # what it is armed for, if not for a Stop
 
-    def stop_after_step(self, frame: FrameType, past: int, spare: int) -> None:
+    def stop_after_step(
+        self, frame: FrameType, past: int, spare: int, pause: Pause | None = None
+    ) -> None:
         """Call it at each launch. `past` counts from the one that all hosts stop after.
 
         For `spare` launches it waits for the loop around that launch's own to go round, and for
@@ -77,15 +90,24 @@ class StopPoints:
         """
         if past < 0:
             return
+        self._arm_for(pause)
         if not self._levels or past >= 2 * spare:
-            self._levels = _levels_around(frame)
+            self._levels = levels = _levels_around(frame)
+            if pause:  # any other loop keeps its state where a save would not find it
+                self._levels = [level for level in levels if level.is_at_top_of(pause.namespace)]
             if not self._levels:
-                self.stop_after_statement(frame)
+                if pause:
+                    pause.give_up(
+                        next((n for level in levels[::-1] if (n := level.function)), None)
+                    )
+                else:
+                    self.stop_after_statement(frame)
                 return
             self._trace({level.frame: self._loop_tracer(level.frame) for level in self._levels})
         self._awaits_outer = past < spare and len(self._levels) > 1
 
     def stop_after_statement(self, frame: FrameType) -> None:
+        self._arm_for(None)
         self._trace({user: self._statement_tracer() for user in _user_frames(frame)})
 
     def disarm(self) -> None:
@@ -95,6 +117,11 @@ class StopPoints:
             while self._traced:
                 frame = self._traced.pop()
                 frame.f_trace, frame.f_trace_opcodes = None, False
+
+    def _arm_for(self, pause: Pause | None) -> None:
+        if pause is not self.pause:
+            self.disarm()
+            self.pause = pause
 
     def _trace(self, tracers: dict[FrameType, Any]) -> None:
         if not self.armed:
@@ -109,7 +136,7 @@ class StopPoints:
 
         def trace(frame: FrameType, event: str, _: object) -> Any:
             nonlocal previous
-            if event == "opcode":
+            if event == "opcode" and self.armed:
                 if frame.f_lasti < previous:
                     self._on_jump_back(frame, previous)
                 previous = frame.f_lasti
@@ -145,6 +172,8 @@ class StopPoints:
 
     def _stop(self, point: StopPoint) -> None:
         self.disarm()
+        if self.pause and not self.pause.wait(point.when + point.remark, point.line):
+            return
         self._on_stop(point)
         raise KeyboardInterrupt
 

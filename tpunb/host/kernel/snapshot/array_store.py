@@ -98,7 +98,7 @@ def write(file: IO[bytes], array: Any) -> StoredArray:
         tuple(shard.device for shard in shards),
         array.weak_type,
         array.committed,
-        _layout_of(shards[0].data) if shards else None,
+        layout_of(shards[0].data) if shards else None,
     )
 
 
@@ -106,16 +106,25 @@ def read(file: IO[bytes], stored: StoredArray) -> Any:
     sharding = stored.sharding
     if sharding is None:
         return _take(file, stored.offsets[0], stored.shape, stored.dtype)
-    shards = []
-    for offset, device in zip(stored.offsets, stored.devices, strict=True):
-        place = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
-        values = _take(file, offset, sharding.shard_shape(stored.shape), stored.dtype)
-        shard = jax.device_put(values, place)
-        if _layout_of(shard) != stored.layout:
-            shard = jax.device_put(shard, type(shard.format)(stored.layout, place))
-        shards.append(shard)
+    shape = sharding.shard_shape(stored.shape)
+    shards = [
+        place(_take(file, offset, shape, stored.dtype), device, stored)
+        for offset, device in zip(stored.offsets, stored.devices, strict=True)
+    ]
+    return assemble(shards, stored)
+
+
+def place(values: np.ndarray, device: Any, stored: StoredArray) -> Any:
+    where = jax.sharding.SingleDeviceSharding(device, memory_kind=stored.sharding.memory_kind)
+    shard = jax.device_put(values, where)
+    if stored.layout is not None and layout_of(shard) != stored.layout:
+        return jax.device_put(shard, type(shard.format)(stored.layout, where))
+    return shard
+
+
+def assemble(shards: list[Any], stored: StoredArray) -> Any:
     array = jax.make_array_from_single_device_arrays(
-        stored.shape, sharding, shards, dtype=stored.dtype
+        stored.shape, stored.sharding, shards, dtype=stored.dtype
     )
     if stored.weak_type or not stored.committed:
         return array_internals.with_flags(array, shards, stored.weak_type, stored.committed)
@@ -127,7 +136,7 @@ def _content(array: Any, shard: Any) -> str:
     return str(shard.device if is_unreduced(array) else shard.index)
 
 
-def _layout_of(shard: Any) -> Any:
+def layout_of(shard: Any) -> Any:
     placed = shard.format
     return placed.layout if hasattr(placed, "layout") else placed.device_local_layout  # JAX 0.6
 

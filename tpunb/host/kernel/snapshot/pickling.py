@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from tpunb.errors import TpunbError
 from tpunb.host.kernel.diagnostics.code_origin import library_of
 from tpunb.host.kernel.snapshot import array_internals, array_store, registrations
 from tpunb.host.kernel.snapshot.salvage import Salvage
@@ -20,52 +21,82 @@ from tpunb.protocol.functions import reduce_function
 from tpunb.protocol.objects import Side
 
 
-def dumps(
-    value: Any, side: Side, store: Callable[[Any], Any], check: Callable[[Any], None] | None = None
-) -> bytes:
-    """`store` takes each array, and returns what stands for it. `check` sees every object."""
+class Plain:
+    """How objects cross to a kernel on this same host. A save has other ways."""
+
+    def refer(self, item: Any) -> Any:
+        """What stands for `item` in the pickle, or None."""
+        return ("device", (item.platform, item.id)) if isinstance(item, jax.Device) else None
+
+    def resolve(self, kind: str, key: Any) -> Any:
+        return next(device for device in jax.devices(key[0]) if device.id == key[1])
+
+    def is_array(self, item: Any) -> bool:
+        return array_store.is_storable(item)
+
+    def adjust(self, reduced: Any) -> Any:
+        return reduced
+
+
+_PLAIN = Plain()
+
+
+def dumps(value: Any, side: Side, store: Callable[[Any], Any], ways: Plain = _PLAIN) -> bytes:
+    """`store` takes each array, and returns what stands for it."""
 
     def outside(item: Any) -> Any:
-        if check:
-            check(item)
+        if (reference := ways.refer(item)) is not None:
+            return reference
         if type(item) is dict and _is_module_scope(item):
             return "scope", item["__name__"]
-        if isinstance(item, jax.Device):
-            return "device", (item.platform, item.id)
-        return ("array", store(item)) if array_store.is_storable(item) else None
+        return ("array", store(item)) if ways.is_array(item) else None
 
-    return objects.dumps(value, side, outside, _reduce)
+    return objects.dumps(value, side, outside, lambda *given: ways.adjust(_reduce(*given)))
 
 
 def loads(
-    data: bytes, side: Side, fetch: Callable[[Any], Any], base: Any = pickle.Unpickler
+    data: bytes,
+    side: Side,
+    fetch: Callable[[Any], Any],
+    ways: Plain = _PLAIN,
+    base: Any = pickle.Unpickler,
 ) -> Any:
     def inside(reference: Any) -> Any:
         kind, key = reference
-        if kind == "device":
-            return next(device for device in jax.devices(key[0]) if device.id == key[1])
-        return fetch(key) if kind == "array" else vars(importlib.import_module(key))
+        if kind == "scope":
+            return vars(importlib.import_module(key))
+        return fetch(key) if kind == "array" else ways.resolve(kind, key)
 
     with registrations.unpickling():
         return objects.loads(data, side, inside, base)
 
 
 def load_variables(
-    data: bytes, side: Side, fetch: Callable[[Any], Any]
-) -> tuple[dict[str, Any], dict[str, str]]:
+    data: bytes, side: Side, fetch: Callable[[Any], Any], ways: Plain = _PLAIN
+) -> tuple[dict[Any, Any], dict[Any, str]]:
     """Those that come back whole, still sharing what they shared, and why the rest do not."""
     try:
-        return loads(data, side, fetch), {}
+        return loads(data, side, fetch, ways), {}
     except Exception:
         salvage = Salvage()
-    variables, failures = loads(data, side, fetch, salvage.unpickler), {}
+    variables, failures = loads(data, side, fetch, ways, salvage.unpickler), {}
     for name, value in list(variables.items()):
         try:
-            dumps(value, side, id, salvage.check)
+            dumps(value, side, id, _Checking(salvage))
         except Exception as error:
-            failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            kind = "" if isinstance(error, TpunbError) else f"{type(error).__name__}: "
+            failures[name] = f"{kind}{error}".splitlines()[0][:120]
             del variables[name]
     return variables, failures
+
+
+class _Checking(Plain):
+    def __init__(self, salvage: Salvage) -> None:
+        self._salvage = salvage
+
+    def refer(self, item: Any) -> Any:
+        self._salvage.check(item)
+        return super().refer(item)
 
 
 def _reduce(item: Any, as_usual: Callable[[], Any]) -> Any:

@@ -8,6 +8,7 @@ import linecache
 import os
 import random
 import sys
+import types
 from typing import Any
 
 import jax
@@ -23,8 +24,9 @@ class ProcessState:
         self._config, self._environ = dict(jax.config.values), dict(os.environ)
         self._path, self._modules = list(sys.path), set(sys.modules)
 
-    def capture(self, packages: set[str]) -> dict[str, Any]:
-        """What cells have changed. `packages` are those that variables name."""
+    def capture(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """What cells have changed."""
+        packages = {v.__name__ for v in variables.values() if isinstance(v, types.ModuleType)}
         return {
             "config": _changes(self._config, jax.config.values),
             # The driver carries the rest, since the next kernel needs those before it starts.
@@ -50,7 +52,8 @@ class ProcessState:
                 jax.config.update(name, value)
         os.environ.update(saved["environ"])
         for position, entry in saved["path"]:
-            sys.path.insert(position, entry)
+            if entry not in sys.path:
+                sys.path.insert(position, entry)
         with contextlib.suppress(OSError):
             os.chdir(saved["folder"])
         for name in saved["modules"]:

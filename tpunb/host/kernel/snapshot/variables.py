@@ -7,7 +7,7 @@ import math
 import os
 import pickle
 import time
-import types
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,8 +26,10 @@ from tpunb.host.workspace import Workspace
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol.objects import Side
 
-_DRAIN_S = 30  # for arrays that the ledger has not dated, which may never be ready
 _FROM_BAD_CELL = "the cell that went out of step set it, so it may be wrong"
+
+# Pickles one variable, and passes each array in it to the function.
+Dump = Callable[[str, Any, Callable[[Any], None]], object]
 
 
 class _NotKept(Exception):
@@ -40,10 +42,10 @@ class VariableSnapshot:
         sharers = jax.process_count() if is_emulated(os.environ) else 1
         self._workspace = Workspace.of_this_kernel()
         self._folder = SnapshotFolder(self._workspace, sharers)
-        self._side = Side(shell.user_ns, "ray.cloudpickle")  # on every host, whatever its image
-        self._process_state = ProcessState(shell)
+        self.side = Side(shell.user_ns, "ray.cloudpickle")  # on every host, whatever its image
+        self.process_state = ProcessState(shell)
         self._surveyed: dict[str, Any] = {}
-        self._mesh: Any = None
+        self.mesh: Any = None
         registrations.watch()
         if hasattr(jax.sharding, "get_mesh"):
             shell.events.register("post_execute", self._note_mesh)
@@ -57,9 +59,18 @@ class VariableSnapshot:
         )
 
     def survey(self, call: calls.SurveyVariables) -> dict[str, str | None]:
-        first_unsound = self._ledger.first_after(call.in_step_until)
-        deadline = time.monotonic() + _DRAIN_S
-        suspects = names_set_by(self._shell.transform_cell(call.suspect_code))
+        self._surveyed = self._shell.variables()
+        return self.find_reasons(
+            self._surveyed, call, lambda _, value, check: pickling.dumps(value, self.side, check)
+        )
+
+    def find_reasons(
+        self, variables: dict[str, Any], asked: calls.SurveyVariables, dump: Dump
+    ) -> dict[str, str | None]:
+        """For each variable, why it cannot be kept, or None."""
+        first_unsound = self._ledger.first_after(asked.in_step_until)
+        deadline = time.monotonic() + asked.patience_s
+        suspects = names_set_by(self._shell.transform_cell(asked.suspect_code))
 
         def check(is_suspect: bool, array: Any) -> None:
             if isinstance(array, jax.Array):
@@ -69,11 +80,10 @@ class VariableSnapshot:
                     raise _NotKept(_FROM_BAD_CELL)
 
         reasons: dict[str, str | None] = {}
-        self._surveyed = self._shell.variables()
-        for name, value in self._surveyed.items():
+        for name, value in variables.items():
             reasons[name] = None
             try:
-                pickling.dumps(value, self._side, functools.partial(check, name in suspects))
+                dump(name, value, functools.partial(check, name in suspects))
                 if name in suspects and _holds_host_numbers(value):
                     reasons[name] = _FROM_BAD_CELL
             except _NotKept as reason:
@@ -90,34 +100,37 @@ class VariableSnapshot:
         self._workspace.keep_snapshot()
 
     def load(self, call: calls.LoadVariables) -> dict[str, str] | None:
-        folder, side = self._folder.find(), self._side
+        folder, side = self._folder.find(), self.side
         if not (folder / "variables").exists():
             return None
         saved = pickle.loads((folder / "variables").read_bytes())
         if saved["process_index"] != jax.process_index():
             raise TpunbError("The hosts came back in another order.")
-        self._process_state.restore(saved["process"])
+        self.process_state.restore(saved["process"])
         self._reloader.imported |= saved["imported"]
         with (folder / "arrays").open("rb") as file:
             table = pickling.loads(saved["table"], side, int)
             fetch = functools.cache(lambda number: array_store.read(file, table[number]))
             variables, failures = pickling.load_variables(saved["variables"], side, fetch)
         side.namespace.update(variables)
-        self._process_state.restore_random(saved["process"])
+        self.process_state.restore_random(saved["process"])
         if saved["mesh"]:
-            mesh = pickling.loads(saved["mesh"], side, int)
-            self._shell.kernel.io_loop.add_callback(jax.set_mesh, mesh)  # it is set by thread
+            self.set_mesh(pickling.loads(saved["mesh"], side, int))
         return failures
+
+    def set_mesh(self, mesh: Any) -> None:
+        self.mesh = mesh
+        self._shell.kernel.io_loop.add_callback(jax.set_mesh, mesh)  # it is set by thread
 
     def forget(self, call: calls.ForgetVariables) -> None:
         self._surveyed = {}
         for name in call.names:
-            self._side.namespace.pop(name, None)
+            self.side.namespace.pop(name, None)
 
     def _note_mesh(self) -> None:
         """Only the cells' own thread can see what jax.set_mesh set."""
         mesh = jax.sharding.get_mesh()
-        self._mesh = None if mesh.empty else mesh
+        self.mesh = None if mesh.empty else mesh
 
     def _write(self, kept: dict[str, Any]) -> None:
         arrays: dict[int, tuple[int, Any]] = {}
@@ -126,14 +139,13 @@ class VariableSnapshot:
             def store(array: Any) -> int:
                 return arrays.setdefault(id(array), (len(arrays), array))[0]
 
-            return pickling.dumps(value, self._side, store)
+            return pickling.dumps(value, self.side, store)
 
-        modules = [value for value in kept.values() if isinstance(value, types.ModuleType)]
         saved = {
             "process_index": jax.process_index(),
-            "process": self._process_state.capture({module.__name__ for module in modules}),
+            "process": self.process_state.capture(kept),
             "imported": self._reloader.imported,
-            "mesh": self._mesh and dumps(self._mesh),
+            "mesh": self.mesh and dumps(self.mesh),
             "variables": (together := dumps(kept)),  # one pickle keeps what they share
         }
         needed = sum(array_store.stored_bytes(array) for _, array in arrays.values())

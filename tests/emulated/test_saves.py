@@ -1,0 +1,212 @@
+"""A session that outlives its slices. The tests build on one another."""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+import tensorstore
+
+import tpunb
+from tests.helpers import WITH_NNX, Notebook, eventually, tpunb_command
+from tests.keeping import LOOP, MODEL, kill_during_saves
+from tpunb import settings
+from tpunb.clusters.emulator.target import EmulatorTarget
+
+SECRET = "hf_very_secret"
+OPTIONS = f"--name Study {WITH_NNX} --env TOKEN={SECRET}"
+STEPS = 60
+
+
+@pytest.fixture(scope="module")
+def notebook(tmp_path_factory):
+    notebook = Notebook(cwd=(folder := tmp_path_factory.mktemp("study")))
+    notebook.folder, notebook.store = folder, folder / "my store"
+    (folder / "code").mkdir()
+    (folder / "code/helper.py").write_text("def twice(n): return 2 * n")
+    notebook.run(f"%tpu_slice 2x2x2 v4 {OPTIONS} --store 'my store' --sync code --idle 2h")
+    notebook.run(f"%%tpu\n{MODEL}\nfrom helper import twice")
+    notebook.run(f"%%tpu\n{LOOP.format(STEPS, 0)}")
+    notebook.undisturbed = notebook.run("%tpu fingerprint()").text
+    yield notebook
+    notebook.close()
+
+
+def test_a_named_save_brings_values_back_and_its_arrays_can_be_read_without_tpunb(notebook):
+    notebook.run(f"%%tpu\nreset()\n{LOOP.format(20, 0)}\nlock, header = threading.Lock(), f\"Bearer {{os.environ['TOKEN']}}\"")  # fmt: skip
+    said = notebook.run("%tpu_save Step-20").text
+    assert "as step-20, with step = 20.\nLeft out:\n  lock: cannot pickle" in said
+    assert "Loaded" in notebook.run("%tpu reset(); del header; later = 1\n%tpu_load STEP-20").text
+    assert notebook.run("%tpu step, later, header").text == f"(20, 1, 'Bearer {SECRET}')\n"
+    assert re.search(
+        r"step-20 +[\d.]+ KiB +2x2x2 v4 +[\d.]+ s +by", notebook.run("%tpu_saves").text
+    )
+
+    [data] = notebook.store.glob("*/study/data/*")
+    place = re.search(r'"x": "(.*)"', (data / "arrays.json").read_text())[1]
+    x = tensorstore.open(
+        {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{data}/{place}"}}
+    )
+    assert x.result().read().result()[31, 7] == pytest.approx(255 / 99)
+    assert not list(data.glob("host-*/arrays"))
+    assert not any(
+        SECRET.encode() in f.read_bytes() for f in notebook.store.rglob("*") if f.is_file()
+    )
+
+
+def test_a_damaged_save_or_a_full_disk_leaves_the_variables_and_the_other_saves(notebook):
+    notebook.run("%tpu_save broken\n%tpu step = -1")
+    [data] = notebook.store.glob("*/study/data/broken@*")
+    chunk = max(data.glob("arrays/*/c*"), key=lambda path: path.stat().st_size)
+    chunk.write_bytes(bytes(4) + chunk.read_bytes()[:-4])
+    for spoil in (lambda: None, chunk.unlink, (data / "host-1/variables.pickle").unlink):
+        spoil()
+        error = notebook.fail("%tpu_load broken").error
+        assert error.startswith("SaveError: The save broken was not loaded") and "damaged" in error
+    assert notebook.run("%tpu step").text == "-1\n"
+    assert "broken" not in notebook.run("%tpu_saves --delete broken").text
+
+    limit = "%tpu import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({}, -1))"
+    error = notebook.fail(limit.format("100 if me else -1") + "\n%tpu_save step-20").error
+    assert "Nothing was saved" in error and "On host 1" in error and "File too large" in error
+    assert notebook.run(limit.format(-1) + "\n%tpu_load\n%tpu step").text.endswith("\n20\n")
+    assert len(list(notebook.store.glob("*/study/data/*"))) == 1
+
+
+def test_training_goes_on_bit_for_bit_after_a_hibernation_and_a_new_notebook_kernel(notebook):
+    assert "Wake it with: %tpu_slice 2x2x2 v4 --name study" in notebook.run("%tpu_hibernate").text
+    assert "it was hibernated" in notebook.fail("%tpu 1").error
+    notebook.restart()
+    assert "study is hibernated: " in notebook.run("%tpu_status").text
+    assert "to hibernate, with step = 20" in notebook.run("%tpu_saves --name study").text
+    (notebook.folder / "code").rename(notebook.folder / "moved")
+    said = notebook.run(f"%tpu_slice 2x2x2 v4 {OPTIONS}").text
+    assert "Woke study. The save auto-" in said and "2 h idle" in said
+    assert (
+        notebook.run(f"%%tpu\n{LOOP.format(STEPS, 0)}\nfingerprint()").text == notebook.undisturbed
+    )
+    assert notebook.run("%tpu twice(2)").text == "4\n"
+
+
+def test_resume_carries_a_loop_over_a_killed_host_bit_for_bit(notebook):
+    pid = int(notebook.run("%tpu reset()\n%tpu --hosts 1 print(os.getpid())").stdout)
+    notebook.run("%tpu_slice 2x2x2 v4 --autosave 1s")
+    notebook.start(f"%%tpu --resume\n{LOOP.format(STEPS, 0.1)}\nprint(fingerprint())")
+    with tpunb.connect("local") as cluster:
+        eventually(lambda: "after the step" in cluster.saves("study")[-1].step)
+    os.kill(pid, signal.SIGKILL)
+    cell = notebook.finish()
+    assert cell.stdout == notebook.undisturbed and not cell.error
+    assert re.search(r"ago on 2x2x2 v4, after the step with step = [1-5]?\d\.", cell.stderr)
+
+
+def test_stop_still_ends_one_step_while_autosaves_go_on_and_a_functions_loop_is_named(notebook):
+    notebook.run("%tpu_slice 2x2x2 v4 --autosave 0.1s\n%tpu reset()")
+    for timeout in (0.4, 0.7, 1):
+        error = notebook.fail(f"%%tpu --timeout {timeout}\n{LOOP.format(10**9, 0)}").error
+        assert "on hosts 0-1 after the step with step = " in error
+    cell = notebook.fail("%%tpu --timeout 3\ndef fit():\n    while True: float(total(x))\nfit()")
+    assert cell.stderr.count("the loop in fit() runs: its state is in local variables") == 1
+    notebook.run("%tpu_slice 2x2x2 v4 --autosave off")
+
+
+def test_a_sigterm_saves_at_a_common_step_and_code_that_asks_jax_is_told(notebook):
+    asking = "from jax.experimental.multihost_utils import reached_preemption_sync_point as is_near"
+    term = "if step == 3 and me == 1: os.kill(os.getpid(), 15)"
+    loop = LOOP.format(10**9, 0.02)
+    error = notebook.fail(f"%%tpu\nreset()\n{loop}    {term}").error
+    assert "There is a SIGTERM for host 1, so the slice stopped" in error
+    step = re.search(r"after the step with step = (\d+)", notebook.run("%tpu_restart").text)[1]
+    assert notebook.run("%tpu step").text == f"{step}\n"
+    time.sleep(2)  # until the new kernels catch it
+    cell = notebook.run(f"%%tpu\n{asking}\nreset()\n{loop}    {term}\n    if is_near(step): break\nprint(step > 3, step)")  # fmt: skip
+    assert re.fullmatch(r"True \d+\n", cell.stdout)
+    notebook.run("%tpu_restart")
+
+
+def test_a_drain_notice_saves_and_resume_moves_to_other_nodes(notebook):
+    api = EmulatorTarget().api()
+    slice_name = notebook.run("import tpunb; print(tpunb.current().hosts[0].slice_name)").stdout
+    [node, _] = [
+        n for n in api.nodes() if n.labels.get("ray.io/tpu-slice-name") == slice_name.strip()
+    ]
+    notebook.run("%tpu reset(); slow = True")
+    loop = LOOP.format(STEPS, "0.5 * (slow and os.path.exists('first nodes'))")
+    notebook.run("%tpu open('first nodes', 'w').close()")
+    notebook.start(f"%%tpu --resume\nprint('going', file=__import__('sys').stderr)\n{loop}\nprint(fingerprint())")  # fmt: skip
+    notebook.wait_for("going")
+    reason = "--reason DRAIN_NODE_REASON_PREEMPTION --reason-message test --deadline-remaining-seconds 30"
+    api.submit("drain", f"ray drain-node --node-id {node.node_id} {reason}", {}, {})
+    cell = notebook.finish()
+    assert "There is a drain notice for host" in cell.stderr and "after the step" in cell.stderr
+    assert cell.stdout == notebook.undisturbed and not cell.error
+
+
+def test_from_two_hosts_to_four_and_back_and_a_resize_that_fails_keeps_the_slice(notebook):
+    notebook.run("%tpu few = jax.device_put(np.arange(4), rows); devices = jax.devices()")
+    before = notebook.run("%tpu fingerprint()[:2], float(total(x))").text
+    error = notebook.fail("%tpu_resize 4x4 v6e --mesh data=3,model=2").error
+    assert "study stays on its 2x2x2 v4" in error and "does not have 16 devices" in error
+    error = notebook.fail("%tpu_resize 4x4 v6e").error
+    assert "study stays on" in error and "few has an array of shape [4]" in error
+
+    said = notebook.run("%tpu_resize 4x4 v6e --without few").text
+    assert "The mesh data=4,model=2 is now data=8,model=2" in said
+    assert "\n  me: it differs by host, so it loads only onto 2 hosts" in said
+    check = (
+        "spread(x).sharding.mesh is mesh, x.sharding == rows, len(devices), twice(1), header[:6]"
+    )
+    assert notebook.run(f"%tpu {check}").text == "(True, True, 16, 2, 'Bearer')\n"
+    assert notebook.run("%tpu fingerprint()[:2], float(total(x))").text == before
+    assert notebook.run("%tpu_status").text.count("study") == 1
+
+    notebook.run("%tpu_hibernate")
+    said = notebook.run(f"%tpu_slice 2x2x2 v4 {WITH_NNX} --mesh data=2, model=4").text
+    assert "header: it holds the value of --env TOKEN" in said
+    assert notebook.run("%tpu fingerprint()[:2], float(total(x))").text == before
+    notebook.run(f"%%tpu\nassert x.sharding.mesh.shape['model'] == 4\n{LOOP.format(STEPS + 1, 0)}")
+
+
+def test_release_ends_the_session_and_leaves_the_named_saves(notebook):
+    assert notebook.run("%tpu_release").text == "Released study.\n"
+    assert [p.name[:8] for p in notebook.store.glob("*/study/data/*")] == ["step-20@"]
+    assert "hibernated" not in notebook.run("%tpu_status").text
+
+
+def test_idleness_hibernates_with_nobody_attached_and_fresh_does_not_wake():
+    with tpunb.connect("local") as cluster:
+        held = cluster.reserve("2x2 v5e", name="night", autosave="1s")
+        held.run("import jax; key = jax.random.key(3)")
+        cluster.reserve("2x2 v5e", name="night", idle="3s").detach()
+        [session] = eventually(cluster.hibernated)
+        assert session.store == str(settings.state_dir() / "store")
+        with cluster.reserve("2x2 v5e", name="night", fresh=True) as held:
+            assert held.run("'key' in dir()").hosts[0].value == "False"
+        assert "night is hibernated" in tpunb_command("status").stdout
+        assert cluster.saves("night", delete="auto") == [] == cluster.hibernated()
+
+
+def test_a_kill_in_mid_save_leaves_a_whole_one():
+    with tpunb.connect("local") as cluster:
+        assert [is_whole for *_, is_whole in kill_during_saves(cluster, "2x2x2 v4", 5)] == [
+            True
+        ] * 5
+
+
+def test_a_submitted_script_carries_on_after_a_lost_host(tmp_path):
+    (tmp_path / "train.py").write_text(f"""import glob, os, time, jax
+if "step" not in globals():
+    step, count = 0, jax.numpy.zeros(())
+print("from step 0:", step == 0)
+while step < 10**6 and not os.path.exists("{tmp_path}/died") or step % 50:
+    count, step = count + 1, step + 1
+    time.sleep(0.02)
+    if not os.path.exists("{tmp_path}/died") and any("after" in open(p).read() for p in glob.glob("{tmp_path}/s/*/*/catalog/*.json")):
+        time.sleep(0.5), open("{tmp_path}/died", "w"), os.abort()
+print("counted all:", int(count) == step)""")
+    options = ["--retries", "1", "--autosave", "2s", "--store", str(tmp_path / "s")]
+    done = tpunb_command("submit", "2x2:v5e", str(tmp_path / "train.py"), *options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"0: True.*Starting again.*0: False.*all: True", done.stdout, re.DOTALL)
+    assert not list(tmp_path.glob("s/*/*/catalog/*"))

@@ -1,0 +1,180 @@
+"""When the driver saves, and what it does after a loss."""
+
+import asyncio
+import dataclasses
+import time
+
+import pytest
+
+from tests.simulated.clock import run_in_virtual_time
+from tests.simulated.held import held_slice
+from tpunb.driver.saves import unattended
+from tpunb.driver.saves.resuming import find_restart_trap
+from tpunb.protocol import host_events as events
+from tpunb.protocol import messages as m
+from tpunb.store.catalog import Catalog
+
+
+def with_a_store(test):
+    async def run(store):
+        async with held_slice() as held:
+            held.store, held.saves = store, Catalog(f"{store}/ada/train").saves
+            await held.send(m.Keep(store=store))
+            await held.send(m.Reserve(wait_s=0, idle_s=120))
+            await held.run("set first")
+            await test(held)
+
+    return lambda tmp_path: run_in_virtual_time(run(str(tmp_path)))
+
+
+def notes(held):
+    pieces = [p for event in held.events for p in getattr(event.body, "pieces", ())]
+    return "\n".join(piece.text for piece in pieces if isinstance(piece, m.Note))
+
+
+@with_a_store
+async def test_the_idle_limit_saves_and_the_next_slice_wakes_unless_it_is_fresh(held):
+    ended = await held.holding
+    [save] = held.saves()
+    assert ended.reason == f"it was idle for 2 min, and is hibernated as the save {save.name}"
+    async with held_slice() as fresh:
+        assert not (await fresh.send(m.Keep(store=held.store, is_fresh=True))).keeping.asleep
+        await fresh.run("set other")
+        for _ in range(3):
+            await fresh.send(m.MakeSave(why="asked"))
+        await fresh.send(m.EndSession())
+    assert held.saves() == [save]
+    async with held_slice() as woken:
+        assert (await woken.send(m.Keep(store=held.store))).keeping.asleep == save.name
+        assert (await woken.send(m.Load(name=save.name, is_wake=True))).restored.kept == ["first"]
+        await woken.holding
+    assert held.saves() == [save]  # nothing had changed
+
+
+@with_a_store
+async def test_a_save_that_keeps_failing_is_retried_and_then_the_chips_go(held):
+    held.machines[1].is_disk_full, started = True, time.monotonic()
+    reason = (await held.holding).reason
+    assert "could not be saved" in reason and "On host 1: No space left" in reason
+    assert sum("It tries again" in getattr(e.body, "text", "") for e in held.events) > 2
+    assert time.monotonic() - started < 120 + 2 * unattended.RETRY_FOR_S and not held.saves()
+
+
+@with_a_store
+async def test_a_save_that_hangs_does_not_hold_the_chips(held):
+    held.machines[0].write_s = 10**6
+    assert "did not end in time" in (await held.holding).reason
+
+
+@with_a_store
+async def test_a_cell_calls_off_a_hibernation_and_a_hung_one_does_not(held):
+    held.machines[0].write_s = 100
+    await asyncio.sleep(150)
+    held.run("set second; hang")
+    await asyncio.sleep(100)
+    assert not held.holding.done()
+    assert "hibernated" in (await held.holding).reason
+    assert held.saves()[-1].variables == ["first", "second"]
+
+
+@with_a_store
+async def test_autosave_keeps_two_and_is_no_activity(held):
+    await held.send(m.Keep(autosave_s=10))
+    await held.send(m.MakeSave(why="named", name="Mine"))
+    cell = held.run("loop")
+    await asyncio.sleep(60)
+    assert not cell.done()
+    held.stop(cell)
+    named, older, newer = held.saves()
+    assert named.name == "mine" and older.step != newer.step and "after step" in newer.step
+    assert "idle" in (await held.holding).reason
+
+
+@with_a_store
+async def test_a_restart_after_a_lost_host_loads_the_newest_save_unless_it_clears(held):
+    await held.send(m.MakeSave(why="asked"))
+    await held.run("set later")
+    held.machines[1].link.close()
+    assert "It then loads the save auto-" in (await held.run("sleep 1")).message
+    restored = (await held.restart()).restored
+    assert (restored.kept, restored.lost) == (["first"], {"later": "it is newer than the save"})
+    await held.restart(keep=False)
+    held.machines[0].kernel.end("crashed")
+    await asyncio.sleep(1)
+    assert (await held.restart()).restored.kept == []
+
+
+@with_a_store
+async def test_resume_saves_first_runs_again_and_gives_up_on_a_cell_that_always_crashes(held):
+    cell = held.send(m.ResumableRun(code="sleep 20"))
+    await asyncio.sleep(10)
+    held.machines[1].kernel.end("crashed")
+    assert not (await cell).errors and held.machines[0].ran[1:] == ["sleep 20"] * 2
+    assert held.machines[1].kernel.variables == {"first"} and "runs again" in notes(held)
+
+    cell = held.send(m.ResumableRun(code="sleep 30"))
+    while not cell.done():
+        await asyncio.sleep(20)
+        held.machines[1].kernel.end("crashed")
+    assert "gave up after 3 losses" in cell.result().message
+
+
+@pytest.mark.parametrize("how", ["a drain notice", "a SIGTERM"])
+def test_a_notice_stops_the_loop_at_the_step_that_it_saves(how, tmp_path):
+    @with_a_store
+    async def test(held):
+        cell = held.run("loop")
+        await asyncio.sleep(5)
+        if how == "a SIGTERM":
+            held.machines[1].emit(events.Terminating())
+        else:
+            held.machines[1].is_draining = True
+        assert f"There is {how} for host 1" in (await cell).message
+        [save] = held.saves()
+        assert {f"after step {n.kernel.launches}" for n in held.machines} == {save.step}
+        assert (await held.restart()).restored.save == save and await held.state() == "ready"
+
+    test(tmp_path)
+
+
+@with_a_store
+async def test_a_folder_that_some_host_does_not_see_is_refused_and_the_old_store_stays(held):
+    host = held.session.kernels.hosts.by_index[1]
+    held.session.kernels.hosts.by_index[1] = dataclasses.replace(
+        host, info=host.info.model_copy(update={"address": "127.0.0.2"})
+    )
+    held.machines[1].sees_store = False
+    assert "does not show on host 1" in (await held.send(m.Keep(store="/own"))).message
+    assert (await held.send(m.GetStatus())).keeping.store == held.store
+
+
+def test_with_no_store_it_says_so_once_and_refuses_what_needs_one():
+    async def run():
+        async with held_slice() as held:
+            remarks = [(await held.send(m.Keep())).keeping.remark for _ in range(2)]
+            assert "idleness or a lost host loses the variables" in remarks[0] and not remarks[1]
+            for body in (
+                m.Keep(autosave_s=1),
+                m.MakeSave(why="hibernate"),
+                m.ResumableRun(code=""),
+            ):
+                assert "needs a store" in (await held.send(body)).message
+            assert await held.state() == "ready"
+
+    run_in_virtual_time(run())
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("while step < 9:\n    step += 1", None),
+        ("last = 9\nwhile step < last:\n    step += 1", None),
+        ("for step in range(step, 9): pass", None),
+        ("!ls", None),
+        ("step = 0\nwhile step < 9:\n    step += 1", "sets step back"),
+        ("for step in range(9): pass", "over range(9) from its beginning"),
+    ],
+)
+def test_a_loop_that_would_not_carry_on_is_pointed_out(code, said):
+    found = find_restart_trap(code)
+    assert said in found if said else found is None

@@ -1,0 +1,102 @@
+"""A simulated kernel's saves. The catalog is the real one, and a variable is just its name."""
+
+from __future__ import annotations
+
+import asyncio
+
+from tpunb import SaveError
+from tpunb.protocol import host_calls
+from tpunb.protocol import save_calls as calls
+from tpunb.store.catalog import Catalog
+
+
+class Saver:
+    def __init__(self, kernel):
+        self._kernel, self._machine = kernel, kernel.machine
+        self._target = self._reached = self._go_on = None
+
+    async def pause_if_due(self):
+        """Returns whether to stop."""
+        if self._target is None or self._kernel.launches < self._target:
+            return False
+        self._target, go_on = None, self._go_on
+        if not self._reached.done():
+            launches = self._kernel.launches
+            self._reached.set_result(calls.Paused(f"after step {launches}", launches))
+        return await asyncio.shield(go_on)
+
+    def hold(self, call: calls.HoldForPause):
+        kernel = self._kernel
+        if kernel.number != call.cell or kernel.cell.done() or kernel.is_stopping:
+            return None
+        kernel.may_go.clear()
+        self._reached, self._go_on = asyncio.Future(), asyncio.Future()
+        return kernel.position(host_calls.GetPosition())
+
+    async def pause_at(self, call: calls.PauseAt):
+        if not self._go_on:
+            return None
+        self._target = call.target.count
+        self._kernel.may_go.set()
+        return await asyncio.shield(self._reached)
+
+    def go_on(self, call: calls.GoOn):
+        if self.end_pause(call.then_stop):
+            self._kernel.may_go.set()
+
+    def end_pause(self, then_stop=False):
+        go_on, self._go_on, self._target = self._go_on, None, None
+        if go_on:
+            go_on.set_result(then_stop)
+        return bool(go_on)
+
+    def can_store(self, call: calls.CanStore):
+        return True
+
+    def probe(self, call: calls.Probe):
+        return self._machine.sees_store
+
+    def list_saves(self, call: calls.ListSaves):
+        return Catalog(call.folder).saves()
+
+    def begin(self, call: calls.BeginSave):
+        return Catalog(call.folder).begin(call.name, call.at)
+
+    def commit(self, call: calls.CommitSave):
+        Catalog(call.folder).commit(call.save, call.spared)
+
+    def delete(self, call: calls.DeleteSaves):
+        Catalog(call.folder).delete(call.ids)
+
+    def capture(self, call: calls.CaptureVariables):
+        self._captured = dict.fromkeys(self._kernel.variables, "")
+
+    def describe(self, call: calls.DescribeCapture):
+        return calls.Captured(self._captured, {}, [], "")
+
+    async def write(self, call: calls.WriteCapture):
+        await asyncio.sleep(self._machine.write_s)
+        if self._machine.is_disk_full:
+            raise SaveError("No space left on device")
+        return calls.Written(1, {}, "")
+
+    def rebuild(self, call: calls.RebuildVariables):
+        return {}
+
+    def adopt(self, call: calls.AdoptVariables):
+        self._kernel.variables.update(call.names)
+
+    async def read(self, call: calls.ReadSave):
+        await asyncio.sleep(2)
+
+    def restore_files(self, call: calls.RestoreFiles): ...
+
+    def drop_capture(self, call: calls.DropCapture): ...
+
+    def drop_load(self, call: calls.DropLoad): ...
+
+    def catch_sigterm(self, call: calls.CatchSigterm): ...
+
+    def hold_steps(self, call: calls.HoldSteps): ...
+
+    def preempt_at(self, call: calls.PreemptAt): ...

@@ -1,0 +1,254 @@
+"""The part of a `Slice` that saves, loads and hibernates."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tpunb.client.connection import Call
+from tpunb.client.notebook.arguments import split_names
+from tpunb.client.remote import ANSWER_S, Remote
+from tpunb.client.saves import asleep, records
+from tpunb.client.saves.records import SessionRecord
+from tpunb.client.stages import follow_stages, print_long_waits
+from tpunb.client.transfer.sync import SyncedFolder
+from tpunb.clusters.target import OnStage
+from tpunb.errors import SaveError, TpunbError, stopped
+from tpunb.protocol import messages as m
+from tpunb.protocol.reports import describe_restored
+from tpunb.protocol.saves import Save, new_save_name, save_name
+from tpunb.store.meshes import format_axes, parse_mesh
+
+Meshes = str | Mapping[str, int] | Iterable[str | Mapping[str, int]] | None
+Names = str | Iterable[str]
+
+_END_SESSION_S = 60
+
+
+def load_request(name: str | None, mesh: Meshes, without: Names) -> m.Load:
+    given = [mesh] if isinstance(mesh, str | Mapping) else mesh or ()
+    return m.Load(
+        name=None if name is None else save_name(name),
+        meshes=[parse_mesh(one if isinstance(one, str) else format_axes(one)) for one in given],
+        without=split_names([without] if isinstance(without, str) else without),
+    )
+
+
+class Saving(Remote):
+    woken: m.Restored | None = None
+    remark: str | None = None  # on its store or its waking, from the latest reservation
+
+    def save(self, name: str | None = None, *, on_stage: OnStage | None = None) -> Save:
+        """Writes the variables, packages, synced folders and settings to the slice's store.
+
+        A running loop waits between two steps while they are copied, and then goes on.
+
+        Args:
+            name: What to call it. It replaces a save of that name, and stays until it is deleted.
+                Without one it is an automatic save, of which the newest two are kept.
+            on_stage: Follows progress, as for `Cluster.reserve`.
+
+        Returns:
+            The `Save`, whose `left_out` has what could not be saved.
+
+        Raises:
+            SaveError: There is no store, or it cannot be written. Earlier saves stay.
+
+        Example:
+            tpu_slice.save("before-lr-change")
+        """
+        request = (
+            m.MakeSave(why="asked")
+            if name is None
+            else m.MakeSave(why="named", name=new_save_name(name))
+        )
+        if not (save := self._make_save(request, on_stage)):
+            raise SaveError("The slice has no variables to save.")
+        return save
+
+    def load(
+        self,
+        name: str | None = None,
+        *,
+        mesh: Meshes = None,
+        without: Names = (),
+        on_stage: OnStage | None = None,
+    ) -> m.Restored:
+        """Sets the variables that a save holds, whatever shape it was made on. Others stay.
+
+        This runs code from the save, so load only from a store whose writers you trust.
+
+        Args:
+            name: The save. By default the newest.
+            mesh: The axes that a saved mesh gets, as `"data=8,model=4"` or a dict, or a list of
+                those for several meshes. By default its data axis is scaled.
+            without: Variables to leave out.
+            on_stage: Follows progress, as for `Cluster.reserve`.
+
+        Returns:
+            The names that were `kept`, those that were `lost` with the reasons, and the `save`.
+
+        Raises:
+            SaveError: It is missing or damaged, or does not suit this shape. The variables stay.
+
+        Example:
+            tpu_slice.load("before-lr-change", mesh="data=8,model=2")
+        """
+        return self._load(load_request(name, mesh, without), on_stage)
+
+    def saves(self) -> list[Save]:
+        """Lists the session's saves.
+
+        Returns:
+            Each `Save`, oldest first.
+
+        Example:
+            newest = tpu_slice.saves()[-1].name
+        """
+        return self.delete_saves()
+
+    def delete_saves(self, *names: str) -> list[Save]:
+        """Deletes saves from the store.
+
+        Args:
+            *names: Their names. `auto` means all automatic ones.
+
+        Returns:
+            The saves that are left.
+
+        Raises:
+            SaveError: One of the names has no save. None is then deleted.
+
+        Example:
+            tpu_slice.delete_saves("before-lr-change")
+        """
+        self._keeping()
+        reply = self._control.ask(m.ListSaves(delete=list(map(save_name, names))))
+        assert isinstance(reply, m.Saves)
+        return reply.saves
+
+    def hibernate(self, *, on_stage: OnStage | None = None) -> Save | None:
+        """Saves, and then gives the chips back. Reserving the same name wakes the session.
+
+        A running loop is stopped at the step that is saved.
+
+        Args:
+            on_stage: Follows progress, as for `Cluster.reserve`.
+
+        Returns:
+            The `Save`, or None if there were no variables.
+
+        Raises:
+            SaveError: It could not be saved, and so is still held.
+
+        Example:
+            tpu_slice.hibernate()
+        """
+        save = self._make_save(m.MakeSave(why="hibernate"), on_stage)
+        if save and (record := self._session()):
+            asleep.note_saves(record, [save])
+        super().release()
+        return save
+
+    def release(self) -> None:
+        """Gives the slice back, and waits until its chips are free. Twice is harmless.
+
+        Its variables, working folders and automatic saves go with it. Named saves stay, and so
+        does a session that has hibernated already.
+
+        Example:
+            tpu_slice.release()
+        """
+        record, is_done = self._session(), False
+        if record and not self.has_ended:
+            with contextlib.suppress(TpunbError):
+                reply = self._control.ask(m.EndSession(), _END_SESSION_S)
+                is_done = isinstance(reply, m.Status) and not record.others
+        was_held = record and not self.has_ended
+        super().release()
+        if record and is_done:
+            records.forget(record)
+        elif record and was_held:
+            asleep.end_session(self._target, record)
+
+    def _take_up_session(self, keep: m.Keep, wake: m.Load, on_stage: OnStage) -> None:
+        """Chooses the store, and wakes what is hibernated there."""
+        self.woken = self.remark = None
+        if (now := self.status().keeping) is None:
+            if keep.store or keep.autosave_s:
+                self._keeping()
+            return
+        earlier = records.find(self.cluster_name, self.name)
+        if earlier and keep.store is None and not now.store and earlier.job_id != self.job_id:
+            keep = keep.model_copy(update={"store": earlier.store})
+        keeping = self._ask_in_stages(keep, on_stage).keeping
+        remarks, is_new = [keeping.remark], not earlier or earlier.job_id != self.job_id
+        if keeping.asleep and earlier and not keep.is_fresh:
+            for root, home in earlier.synced.items():
+                if root.exists():  # or the save's copy serves
+                    self._synced.setdefault(root, SyncedFolder(root, home))
+            super()._remember_synced()
+        self._remember_session(keeping)
+        if keeping.asleep:
+            self._wake(wake.model_copy(update={"name": keeping.asleep, "is_wake": True}), on_stage)
+            remarks.append(self.woken and describe_restored(self.woken, f"Woke {self.name}."))
+        elif wake.meshes or wake.without:
+            remarks.append("There was nothing to wake, so --mesh and --without did nothing.")
+        elif keeping.others and is_new:
+            remarks.append(
+                f"It starts empty. %tpu_load {keeping.others[-1]} brings the last session back."
+            )
+        self.remark = "\n".join(filter(None, remarks)) or None
+
+    def _wake(self, request: m.Load, on_stage: OnStage) -> None:
+        try:
+            self.woken = self._load(request, on_stage)
+        except SaveError as error:
+            raise SaveError(
+                str(error),
+                f"{self.name} is held, and empty. Mend that and run this again, or add --fresh.",
+                "%tpu_saves lists the saves, and %tpu_release leaves them.",
+            ) from None
+
+    def _load(self, request: m.Load, on_stage: OnStage | None) -> m.Restored:
+        self._keeping()
+        self._ship_changes()
+        status = self._ask_in_stages(request, on_stage)
+        self._note(status)
+        self._remember_session(status.keeping)
+        return status.restored
+
+    def _make_save(self, request: m.MakeSave, on_stage: OnStage | None) -> Save | None:
+        self._keeping()
+        return next(iter(self._ask_in_stages(request, on_stage).saves), None)
+
+    def _ask_in_stages(self, request: m.RequestBody, on_stage: OnStage | None) -> Any:
+        call = self._control.send(Call(request))
+        try:
+            return follow_stages(call, on_stage or print_long_waits())
+        except KeyboardInterrupt:
+            self._control.ask(m.Interrupt(request=call.id), ANSWER_S)
+            raise stopped("Stopped. The slice is still held, and the earlier saves stay.") from None
+
+    def _session(self) -> SessionRecord | None:
+        record = records.find(self.cluster_name, self.name)
+        return record if record and record.job_id == self.job_id else None
+
+    def _remember_session(self, keeping: m.Keeping) -> None:
+        if keeping.store:
+            own = self._record.model_dump(
+                include={"target", "name", "job_id", "shape", "slices", "notebook", "synced"}
+            )
+            records.write(
+                SessionRecord(
+                    **own, owner=keeping.owner, store=keeping.store, others=keeping.others
+                )
+            )
+        elif record := self._session():
+            records.forget(record)
+
+    def _remember_synced(self) -> None:
+        super()._remember_synced()
+        if record := self._session():
+            records.update(record.model_copy(update={"synced": self._record.synced}))

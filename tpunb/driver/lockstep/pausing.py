@@ -1,0 +1,72 @@
+"""Holds a running cell between two steps, at the boundary that a Stop would find."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from tpunb.driver.cells.cell import Cell
+from tpunb.driver.hosts.pool import Hosts
+from tpunb.driver.lockstep.stop_plan import choose_target
+from tpunb.errors import SaveError
+from tpunb.protocol.save_calls import GoOn, HoldForPause, PauseAt, Paused
+
+_LOOPING_S = 1
+_STRAGGLER_S = 30  # the rest wait this long for a host that is still in its step
+_LOOK_S = 0.05
+
+
+class LoopInFunction(SaveError):
+    """Its state is in local variables, and the globals are stale."""
+
+
+class Pausing:
+    def __init__(self, hosts: Hosts, cell: Cell) -> None:
+        self._hosts, self._cell = hosts, cell
+
+    @property
+    def is_undisturbed(self) -> bool:
+        return not self._cell.is_stopping and len(self._cell.running) == len(self._cell.indices)
+
+    async def pause(self) -> str | None:
+        """The step after which all hosts now wait, or None. `go_on` must follow either way."""
+        cell, hosts = self._cell, self._hosts
+        if not self.is_undisturbed:
+            return None
+        answers = await hosts.ask(HoldForPause(cell.number), cell.indices, _STRAGGLER_S)
+        positions = list(filter(None, answers))
+        if len(positions) < len(answers) or not (target := choose_target(positions, _LOOPING_S)):
+            return None
+        asked = [asyncio.ensure_future(hosts.try_ask(PauseAt(target), [n])) for n in cell.indices]
+        deadline, pending = float("inf"), set(asked)
+        try:
+            while pending and self.is_undisturbed and time.monotonic() < deadline:
+                done, pending = await asyncio.wait(pending, timeout=_LOOK_S)
+                for [answer] in (one.result() for one in done):
+                    if isinstance(answer, str):
+                        raise _loop_in(answer)
+                    if not isinstance(answer, Paused):
+                        return None
+                    deadline = min(deadline, time.monotonic() + _STRAGGLER_S)
+        finally:
+            for one in pending:
+                one.cancel()
+        paused = (
+            [] if pending else [a for one in asked for a in one.result() if isinstance(a, Paused)]
+        )
+        return (
+            paused[0].step if paused and all(p.place == paused[0].place for p in paused) else None
+        )
+
+    def go_on(self, then_stop: bool = False) -> None:
+        if then_stop:
+            self._cell.note_stop("interrupt")
+        self._hosts.tell(GoOn(then_stop), self._cell.indices)
+
+
+def _loop_in(function: str) -> LoopInFunction:
+    return LoopInFunction(
+        f"Nothing can be saved while the loop in {function}() runs: its state is in local "
+        "variables, which a save cannot reach.",
+        "Write the loop at the top level of the cell, and call a function for each step.",
+    )

@@ -1,0 +1,1 @@
+"""Making the session outlive its slice: saves, loads, and when they happen."""

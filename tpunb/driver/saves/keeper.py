@@ -1,0 +1,233 @@
+"""A slice's session in its store: which store that is, and which save it would come back from."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator
+
+from tpunb.driver.hosts.kernels import Kernels
+from tpunb.driver.hosts.pool import OnStage
+from tpunb.driver.hosts.restart import Restarter
+from tpunb.driver.lease import Lease
+from tpunb.driver.lockstep.pausing import LoopInFunction
+from tpunb.driver.saves.loading import Loading
+from tpunb.driver.saves.saving import Saving
+from tpunb.driver.saves.store_choice import try_store
+from tpunb.driver.state import Action, Event
+from tpunb.errors import HostLostError, SaveError, TpunbError
+from tpunb.protocol import GUARD_VARIABLE
+from tpunb.protocol import messages as m
+from tpunb.protocol import save_calls as calls
+from tpunb.protocol.saves import Save, Why, new_save_name
+from tpunb.store import catalog
+from tpunb.store.addresses import bucket_store, session_folder
+
+_ANSWER_S = 120
+_NO_STORE = "With no store, idleness or a lost host loses the variables. Add --store gs://BUCKET."
+
+
+class Keeper:
+    def __init__(
+        self, kernels: Kernels, restarter: Restarter, lease: Lease, holder: tuple[str, str]
+    ) -> None:
+        """`holder` is the owner and the slice's name."""
+        self._kernels, self._hosts, self._gate = kernels, kernels.hosts, kernels.gate
+        self._restarter, self._lease, self._holder = restarter, lease, holder
+        self._one_at_a_time = asyncio.Lock()
+        self._has_chosen = False
+        self._others: list[str] = []  # an earlier slice's, which this one has not taken up
+        self._half_loaded: list[str] = []
+        self.store: str | None = None
+        self.autosave_s: float | None = None
+        self.may_wake = True
+        self.latest: Save | None = None  # the last that this slice made or loaded
+        self.latest_after = 0  # how many cells had ended by then
+        self.saved_at = time.monotonic()
+        self.has_changed = False
+
+    def describe(self, remark: str | None = None) -> m.Keeping:
+        asleep = self._others[-1] if self._others and self.may_wake else None
+        return m.Keeping(
+            owner=self._holder[0],
+            store=self.store,
+            autosave_s=self.autosave_s,
+            asleep=asleep,
+            others=self._others,
+            remark=remark,
+        )
+
+    async def choose(self, request: m.Keep) -> m.Keeping:
+        is_first, self._has_chosen, remark = not self._has_chosen, True, None
+        self.may_wake &= not request.is_fresh
+        if request.store is not None:
+            await self._use(request.store)
+        elif is_first:
+            try:
+                await self._use(request.default_store or bucket_store() or "")
+            except SaveError as error:
+                remark = f"{error}\n{_NO_STORE}"
+        if request.autosave_s:
+            self.need_store("--autosave")
+        if request.autosave_s is not None:
+            self.autosave_s = request.autosave_s
+        return self.describe(remark or (_NO_STORE if is_first and not self.store else None))
+
+    def need_store(self, what: str) -> str:
+        """The session's folder."""
+        if not self.store:
+            raise SaveError(
+                f"{what} needs a store, and this slice has none.",
+                "Run its %tpu_slice line again with --store gs://BUCKET, or a shared folder.",
+            )
+        return session_folder(self.store, *self._holder)
+
+    async def list_saves(self, delete: list[str]) -> list[Save]:
+        self._gate.check(Action.TRANSFER)
+        folder = self.need_store("This")
+        [saves] = await self._hosts.ask(calls.ListSaves(folder), [0], _ANSWER_S)
+        if doomed := catalog.ids_called(saves, delete):
+            await self._hosts.ask(calls.DeleteSaves(folder, doomed), [0])
+            self._others = [other for other in self._others if other not in doomed]
+            if self.latest and self.latest.id in doomed:
+                self.forget_latest()
+        return [save for save in saves if save.id not in doomed]
+
+    async def end_session(self) -> None:
+        """Once no save is under way."""
+        saves = await self.list_saves([]) if self.store else []
+        if own := [s.id for s in saves if s.is_automatic and s.id not in self._others]:
+            await self.list_saves(own)
+
+    async def save(
+        self,
+        why: Why,
+        name: str | None = None,
+        on_stage: OnStage = lambda *_: None,
+        then_stop: bool = False,
+    ) -> Save | None:
+        """None if there are no variables. `then_stop` ends a running loop at the saved step."""
+        folder, name = self.need_store("A save"), name and new_save_name(name)
+        if self._one_at_a_time.locked():
+            on_stage("Waiting for an earlier save", "")
+        async with self._one_at_a_time:
+            saving, save = Saving(self._kernels, folder, on_stage), None
+            try:
+                with _explained("Nothing was saved, and the earlier saves stay."):
+                    await saving.capture(then_stop)
+                    self.has_changed = bool(name or self._kernels.runner.cell)
+                    save = await saving.write(
+                        self._draft(why), name, self._others + self._half_loaded
+                    )
+            except BaseException:
+                self.has_changed = True
+                raise
+            finally:
+                self.saved_at = time.monotonic()
+                saving.close(save is not None)
+        if save:
+            self._note_latest(save, saving.cells_ended)
+        return save
+
+    async def load(self, request: m.Load) -> m.Restored:
+        save = catalog.find(await self.list_saves([]), request.name)
+        with _explained(
+            f"The save {save.name} was not loaded, and the variables are as they were."
+        ):
+            loading = Loading(self._kernels, self.need_store("A load"), save, request)
+            async with self._turn():
+                pending = await loading.prepare()
+            if request.is_wake and (self._take_settings(save) or pending):
+                await self._restarter.restart(keep=False)
+                pending = []
+            async with self._turn():
+                restored = await self._gate.attempt(
+                    Action.TRANSFER, loading.load(self._hosts.actors.shape, pending)
+                )
+        self._note_latest(save, self._kernels.runner.cells_ended)
+        self.may_wake, self.has_changed = False, not request.is_wake
+        if save.id in self._others:
+            self._others = []
+        if set(save.variables) - set(restored.kept):
+            self._half_loaded.append(save.id)
+        return restored
+
+    async def recover(self, restored: m.Restored) -> m.Restored:
+        """On the fresh kernels that follow a lost host."""
+        if not (self.store and (save := self.latest)):
+            return restored
+        with _explained(f"The kernels are fresh, but the save {save.name} was not loaded."):
+            loading = Loading(self._kernels, self.need_store("A load"), save, m.Load())
+            loaded = await loading.load(self._hosts.actors.shape, await loading.prepare())
+        newer = {n: "it is newer than the save" for n in restored.lost if n not in loaded.kept}
+        return loaded.model_copy(update={"lost": newer | loaded.lost})
+
+    def forget_latest(self) -> None:
+        self.latest, self.has_changed, self._kernels.recovery = None, True, ""
+
+    async def _use(self, store: str) -> None:
+        if store == (self.store or ""):
+            return
+        saves: list[Save] = []
+        if store:
+            with _explained(f"The store {store} cannot be used."):
+                self._gate.check(Action.TRANSFER)
+                await try_store(self._kernels, store)
+                folder = session_folder(store, *self._holder)
+                [saves] = await self._hosts.ask(calls.ListSaves(folder), [0], _ANSWER_S)
+        self.store, self._others = store or None, [s.id for s in saves if s.is_automatic]
+        self.forget_latest()
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        await self._gate.admit(
+            Action.CELL, lambda _: self._kernels.on_stage("Waiting for its turn", "")
+        )
+        with self._gate.between(Event.STORE_BEGAN, Event.STORE_ENDED):
+            yield
+
+    def _note_latest(self, save: Save, cells_ended: int) -> None:
+        self.latest, self.latest_after = save, cells_ended
+        self._kernels.recovery = (
+            f"It then loads the save {save.name}{save.step and ', '}{save.step}."
+        )
+
+    def _take_settings(self, save: Save) -> bool:
+        """Those that the reservation left open. Returns whether they need fresh kernels."""
+        if save.idle_s and not self._lease.is_limit_given:
+            self._lease.idle_limit_s = save.idle_s
+        if self.autosave_s is None:
+            self.autosave_s = save.autosave_s
+        return self._kernels.env.setdefault(GUARD_VARIABLE, save.guard) != self._kernels.guard
+
+    def _draft(self, why: Why) -> Save:
+        kernels, hosts = self._kernels, self._hosts.by_index
+        packages, report = kernels.packages.as_one(), hosts[0].report
+        return Save(
+            id="",
+            why=why,
+            shape=self._hosts.actors.shape,
+            slices=1 + max(host.info.slice_index for host in hosts),
+            hosts=len(hosts),
+            devices=report.device_count,
+            python=report.python_version,
+            jax=report.jax_version,
+            packages=packages.requirements,
+            package_sources=packages.sources,
+            startup=kernels.settings.in_effect_on_all(len(hosts)),
+            guard=kernels.guard,
+            idle_s=self._lease.idle_limit_s,
+            autosave_s=self.autosave_s,
+            env_names=sorted(kernels.users_env),
+        )
+
+
+@contextlib.contextmanager
+def _explained(outcome: str) -> Iterator[None]:
+    try:
+        yield
+    except (HostLostError, LoopInFunction):
+        raise
+    except TpunbError as error:
+        raise SaveError(outcome, str(error)) from None

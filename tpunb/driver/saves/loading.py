@@ -1,0 +1,76 @@
+"""Loads one save on every host, or on none."""
+
+from __future__ import annotations
+
+import time
+
+from tpunb._util.units import plural
+from tpunb.driver.hosts.kernels import Kernels
+from tpunb.driver.hosts.snapshot import first_reasons
+from tpunb.errors import SaveError, TpunbError
+from tpunb.protocol import messages as m
+from tpunb.protocol import save_calls as calls
+from tpunb.protocol.saves import Save
+from tpunb.store.meshes import check_meshes
+
+
+class Loading:
+    def __init__(self, kernels: Kernels, folder: str, save: Save, request: m.Load) -> None:
+        """Raises if it plainly cannot be loaded here."""
+        self._kernels, self._hosts = kernels, kernels.hosts
+        self._folder, self._save, self._request = folder, save, request
+        if save.damage:
+            raise SaveError(f"It cannot be read: {save.damage}.")
+        if unknown := sorted(set(request.without) - set(save.variables)):
+            raise SaveError(f"--without names {', '.join(unknown)}, which it does not hold.")
+        devices = self._hosts.by_index[0].report.device_count
+        self._remarks = check_meshes(save.meshes, devices, request.meshes)
+
+    async def prepare(self) -> list[str]:
+        """Brings its files, packages and settings. Returns those that need fresh kernels."""
+        kernels, save = self._kernels, self._save
+        await self._hosts.ask(calls.RestoreFiles(self._folder, save))
+        pending = []
+        if not set(save.packages) <= set(kernels.packages.as_one().requirements):
+            request = m.Install(requirements=save.packages, sources=save.package_sources)
+            try:
+                pending += (await kernels.install_now(request)).stale
+            except TpunbError as error:
+                remedy = (
+                    "An index with a password is not saved. Install from it with %tpu_pip first."
+                )
+                raise SaveError(
+                    "Its packages could not be installed.", str(error), remedy
+                ) from None
+        for name, value in save.startup.items():
+            if name not in kernels.env and name not in kernels.settings.of(0):
+                pending.append(name)
+                for host in range(len(self._hosts.by_index)):
+                    kernels.settings.note(host, name, value)
+        return pending
+
+    async def load(self, shape: str, pending: list[str]) -> m.Restored:
+        kernels, save, request, hosts = self._kernels, self._save, self._request, self._hosts
+        lost = {name: f"it was not saved: {why}" for name, why in save.left_out.items()}
+        if save.hosts != len(hosts.by_index):
+            reason = f"it differs by host, so it loads only onto {plural(save.hosts, 'host')}"
+            lost |= {name: reason for name in save.variables if name in save.by_host}
+        wanted = [n for n in save.variables if n not in lost and n not in request.without]
+        kernels.on_stage("Loading the save", save.name)
+        try:
+            read = calls.ReadSave(self._folder, save, request.meshes, wanted, shape == save.shape)
+            await hosts.ask(read)
+            lost |= first_reasons(await hosts.ask(calls.RebuildVariables()))
+            kept = [name for name in wanted if name not in lost]
+            await hosts.ask(calls.AdoptVariables(kept))
+        finally:
+            hosts.tell(calls.DropLoad())
+        kernels.runner.names[0] = sorted({*kernels.runner.names.get(0, ()), *kept})
+        if pending:
+            self._remarks.append(f"%tpu_restart applies the save's {', '.join(pending)}.")
+        if missing := [name for name in save.env_names if name not in kernels.env]:
+            self._remarks.append(
+                f"--env values are not saved. This slice lacks {', '.join(missing)}."
+            )
+        age_s = max(0, time.time() - save.at)
+        return m.Restored(kept=kept, lost=lost, save=save, age_s=age_s, remarks=self._remarks)

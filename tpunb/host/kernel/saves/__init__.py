@@ -1,0 +1,1 @@
+"""Saving the variables to a store, and loading them on any slice."""

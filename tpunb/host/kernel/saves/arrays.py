@@ -1,0 +1,146 @@
+"""Arrays in a store: each is one Zarr array, whose chunks never straddle two shards."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpunb.host.kernel.saves.references import ZARR_TYPES, platform_of, special_memory
+from tpunb.host.kernel.snapshot import array_store
+from tpunb.protocol.arrays import Bounds, as_bytes, bounds_of, describe_dtype, index_of, read_dtype
+from tpunb.store.files import Files, zarr_metadata
+
+THREADS = 64  # a bucket answers each request slowly, and many at once
+_CHUNK_BYTES = 16 << 20
+
+Description = dict[str, Any]  # part of the stored format
+
+
+def describe(array: Any) -> Description:
+    """The same on every host, for an array that is."""
+    facts: Description = {"shape": array.shape, "dtype": describe_dtype(array.dtype)}
+    if type(array) is np.ndarray:
+        return facts
+    if array_store.is_unreduced(array):
+        raise TypeError("it is an unreduced array")
+    facts |= {"weak_type": array.weak_type, "committed": array.committed}
+    sharding = array.sharding
+    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding) and array.is_fully_addressable:
+        [device] = sharding.device_set
+        number = jax.local_devices(backend=device.platform).index(device)
+        return facts | {"local": (platform_of(device), number, special_memory(sharding))}
+    return facts | {"sharding": sharding}
+
+
+class HostCopy:
+    """This host's shards of one array, safe from donation and from later changes."""
+
+    def __init__(self, array: Any) -> None:
+        self.facts, self._dtype = describe(array), array.dtype
+        self.layout = None
+        self.parts: dict[Bounds, np.ndarray] = {}
+        if type(array) is np.ndarray:
+            self.parts[tuple((0, size) for size in array.shape)] = array.copy()
+            return
+        for shard in array.addressable_shards:
+            if (bounds := bounds_of(shard.index, array.shape)) not in self.parts:
+                values = array_store.to_numpy(shard.data)
+                self.parts[bounds] = values.copy() if shard.device.platform == "cpu" else values
+                self.layout = array_store.layout_of(shard.data)
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """Of the values, if every host has its own."""
+        if "sharding" in self.facts:
+            return b""
+        return hashlib.sha256(as_bytes(*self.parts.values())).digest()
+
+    @property
+    def chunk(self) -> list[int]:
+        shape, sharding = self.facts["shape"], self.facts.get("sharding")
+        chunk = [max(1, size) for size in (sharding.shard_shape(shape) if sharding else shape)]
+        for axis in range(len(chunk)):
+            while math.prod(chunk) * self._dtype.itemsize > _CHUNK_BYTES and chunk[axis] % 2 == 0:
+                chunk[axis] //= 2
+        return chunk
+
+    def writes(self, files: Files, key: str, turn: int | None) -> Iterator[Callable[[], int]]:
+        """This host's share of the work. Hosts with the same values take turns, from `turn` on."""
+        stored, chunk = _stored_dtype(self._dtype), self.chunk
+        metadata = zarr_metadata(self.facts["shape"], stored.name, chunk)
+        me, array = jax.process_index(), files.open_array(key, metadata)
+
+        def write_metadata() -> int:
+            files.describe_array(key, metadata)
+            return 0
+
+        def write(index: Any, values: np.ndarray) -> int:
+            files.write_part(array, index, values.view(stored))
+            return values.nbytes
+
+        if turn is None or turn % jax.process_count() == me:
+            yield write_metadata
+        for bounds, values in self.parts.items():
+            holders = self._holders(bounds)
+            steps = [range(*pair, size) for pair, size in zip(bounds, chunk, strict=True)]
+            for count, corner in enumerate(itertools.product(*steps)):
+                if turn is None or holders[(turn + count) % len(holders)] == me:
+                    box = tuple((at, at + size) for at, size in zip(corner, chunk, strict=True))
+                    inner = tuple(
+                        (a - b[0], z - b[0]) for (a, z), b in zip(box, bounds, strict=True)
+                    )
+                    yield functools.partial(write, index_of(box), values[index_of(inner)])
+
+    def _holders(self, bounds: Bounds) -> list[int]:
+        if "sharding" not in self.facts:
+            return list(range(jax.process_count()))
+        return _holders(self.facts["sharding"], self.facts["shape"])[bounds]
+
+
+def sharding_of(facts: Description) -> Any:
+    """None for NumPy."""
+    if "local" not in facts:
+        return facts.get("sharding")
+    platform, number, memory = facts["local"]
+    devices = jax.local_devices(backend=platform)
+    return jax.sharding.SingleDeviceSharding(devices[number % len(devices)], memory_kind=memory)
+
+
+def read(files: Files, facts: Description, layout: Any) -> Any:
+    shape, dtype, sharding = facts["shape"], read_dtype(facts["dtype"]), sharding_of(facts)
+    metadata = zarr_metadata(shape, _stored_dtype(dtype).name, facts["chunk"])
+    array = files.open_array(facts["key"], metadata)
+    if sharding is None:
+        return files.read_part(array, ...).view(dtype)
+    stored = array_store.StoredArray(
+        shape, dtype, [], sharding, (), facts["weak_type"], facts["committed"], layout
+    )
+    indices, devices = sharding.addressable_devices_indices_map(shape), defaultdict(list)
+    for device, index in indices.items():
+        devices[bounds_of(index, shape)].append(device)
+    shards: dict[Any, Any] = {}
+    for bounds, holders in devices.items():
+        values = files.read_part(array, index_of(bounds)).view(dtype)
+        shards |= {device: array_store.place(values, device, stored) for device in holders}
+    return array_store.assemble(jax.block_until_ready([shards[one] for one in indices]), stored)
+
+
+def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Zarr has no name for the likes of float8, which are stored as their bits."""
+    return dtype if dtype.name in ZARR_TYPES else np.dtype(f"u{dtype.itemsize}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _holders(sharding: Any, shape: tuple[int, ...]) -> dict[Bounds, list[int]]:
+    holders = defaultdict(set)
+    for device, index in sharding.devices_indices_map(shape).items():
+        holders[bounds_of(index, shape)].add(device.process_index)
+    return {bounds: sorted(hosts) for bounds, hosts in holders.items()}

@@ -1,0 +1,171 @@
+"""The variables at one moment, in this host's memory, and their way into the store."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import pickle
+import threading
+import types
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from tpunb._util.logs import SHORTEST_SECRET
+from tpunb._util.memory import available_bytes
+from tpunb._util.units import format_bytes
+from tpunb.errors import SaveError
+from tpunb.host.kernel.saves import arrays
+from tpunb.host.kernel.saves.references import Referring
+from tpunb.host.kernel.snapshot import array_store, pickling
+from tpunb.host.kernel.snapshot.variables import VariableSnapshot
+from tpunb.protocol import save_calls as calls
+from tpunb.store.files import Files, checksum
+
+_STEP_NAMES = ("step", "global_step", "steps", "epoch")
+
+
+class _Digesting(Referring):
+    """Leaves out what differs between hosts by chance: ids, and which equal texts are one."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        super().__init__(env)
+        self.digest = hashlib.sha256()
+
+    def refer(self, item: Any) -> Any:
+        if type(item) is types.CodeType:
+            return "code", item.co_code, item.co_names, item.co_consts
+        if (reference := super().refer(item)) is not None or type(item) not in (str, bytes):
+            return reference
+        self.digest.update(item.encode(errors="surrogatepass") if type(item) is str else item)
+        return len(item)
+
+    def adjust(self, reduced: Any) -> Any:
+        if type(reduced) is tuple and "_make_skeleton" in getattr(reduced[0], "__name__", ""):
+            return reduced[0], reduced[1][:-2], *reduced[2:]  # without cloudpickle's random id
+        return reduced
+
+
+class Capture:
+    def __init__(
+        self,
+        variables: dict[str, Any],
+        snapshot: VariableSnapshot,
+        imported: object,
+        asked: calls.CaptureVariables,
+    ) -> None:
+        self._side, self._env, self._ways = snapshot.side, asked.env, Referring(asked.env)
+        self._digests: dict[str, bytes] = {}
+        self._held: dict[str, dict[int, str]] = {}  # by variable: its arrays' ids, and their paths
+        self._arrays: dict[int, Any] = {}
+        self.is_dropped = threading.Event()
+        reasons = snapshot.find_reasons(variables, asked.survey, self._survey)
+        self._left_out = {name: reason for name, reason in reasons.items() if reason}
+        kept = {name: value for name, value in variables.items() if name not in self._left_out}
+        self._held = {name: self._held[name] for name in sorted(kept)}
+        self._step = next(
+            (f"with {n} = {kept[n]}" for n in _STEP_NAMES if type(kept.get(n)) is int), ""
+        )
+
+        self._numbers: dict[int, int] = {}
+        process = _without_secrets(snapshot.process_state.capture(kept), asked.env)
+        self._random = hashlib.sha256(pickle.dumps(process["random"])).hexdigest()
+        self._pickles = {
+            "process": self._dumps((process, imported)),
+            "mesh": self._dumps({"mesh": snapshot.mesh}),
+            "variables": self._dumps(dict(enumerate(kept.values()))),  # one, so that they share
+            "names": list(kept),
+        }
+        # Pickling can make arrays of its own, and those differ from one pass to the next.
+        wanted = {*self._numbers, *(key for held in self._held.values() for key in held)}
+        live, self._arrays = {key: self._arrays[key] for key in wanted}, {}
+        if (needed := sum(map(array_store.stored_bytes, live.values()))) > (
+            room := available_bytes()
+        ):
+            raise SaveError(
+                f"A copy of the arrays takes {format_bytes(needed)}, and the host has "
+                f"{format_bytes(room)} of memory free."
+            )
+        with ThreadPoolExecutor(8) as pool:
+            self._copies = dict(zip(live, pool.map(arrays.HostCopy, live.values()), strict=True))
+
+    def describe(self) -> calls.Captured:
+        digests = {calls.RANDOM_STATE: self._random}
+        for name, held in self._held.items():
+            contents = [self._copies[key].digest for key in held]
+            digests[name] = checksum(b"".join([self._digests[name], *contents]))
+        return calls.Captured(digests, self._left_out, self._ways.whole_meshes, self._step)
+
+    def write(self, files: Files, common: set[str]) -> calls.Written:
+        """The arrays of `common` variables are written once, by all hosts together."""
+        me, shared, paths, holders = jax.process_index(), dict[int, int](), {}, defaultdict(list)
+        for name, held in self._held.items():
+            for key in filter(self._numbers.__contains__, held):
+                holders[key].append(name)
+                if name in common:
+                    paths[held[key]] = f"arrays/{shared.setdefault(key, len(shared))}"
+        table, writes = [], list[Callable[[], int]]()
+        for key, number in self._numbers.items():
+            copy = self._copies[key]
+            place = f"arrays/{shared[key]}" if key in shared else f"host-{me}/arrays/{number}"
+            facts = {**copy.facts, "key": place, "chunk": copy.chunk}
+            described = pickling.dumps(facts, self._side, int, self._ways)
+            table.append((holders[key], key in shared, described, pickle.dumps(copy.layout)))
+            writes += copy.writes(files, place, shared.get(key))
+        with ThreadPoolExecutor(arrays.THREADS) as pool:
+            size = sum(pool.map(self._unless_dropped, writes))
+        own, data = own_file(me), pickle.dumps({**self._pickles, "table": table}, 5)
+        files.write(own, data)
+        if me == 0:
+            files.write("arrays.json", json.dumps(paths, indent=1).encode())
+        numbering = checksum(repr(list(paths.values())).encode())
+        return calls.Written(size + len(data), {own: checksum(data)}, numbering)
+
+    def _survey(self, name: str, value: Any, check: Callable[[Any], None]) -> None:
+        ways, held = _Digesting(self._env), dict[int, int]()
+
+        def store(array: Any) -> Any:
+            check(array)
+            self._arrays[id(array)] = array
+            return held.setdefault(id(array), len(held)), tuple(arrays.describe(array).items())
+
+        ways.digest.update(pickling.dumps(value, self._side, store, ways))
+        self._digests[name], paths = ways.digest.digest(), _paths_in(value) if held else {}
+        self._held[name] = {key: name + paths.get(key, f"#{n}") for key, n in held.items()}
+
+    def _dumps(self, value: Any) -> bytes:
+        def store(array: Any) -> int:
+            self._arrays[id(array)] = array
+            return self._numbers.setdefault(id(array), len(self._numbers))
+
+        return pickling.dumps(value, self._side, store, self._ways)
+
+    def _unless_dropped(self, write: Callable[[], int]) -> int:
+        if self.is_dropped.is_set():
+            raise SaveError("The save was given up.")
+        return write()
+
+
+def own_file(host: int) -> str:
+    return f"host-{host}/variables.pickle"
+
+
+def _paths_in(value: Any) -> dict[int, str]:
+    with contextlib.suppress(Exception):  # a user's own flattening
+        leaves = jax.tree_util.tree_leaves_with_path(value)
+        return {id(leaf): jax.tree_util.keystr(path) for path, leaf in leaves}
+    return {}
+
+
+def _without_secrets(process: dict[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
+    secrets = [value for value in env.values() if len(value) >= SHORTEST_SECRET]
+    environ = {
+        name: value
+        for name, value in process["environ"].items()
+        if name not in env and not any(secret in value for secret in secrets)
+    }
+    return {**process, "environ": environ}

@@ -1,0 +1,110 @@
+"""Brings a save into this kernel. The live variables change only when all of it has been read."""
+
+from __future__ import annotations
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from tpunb.errors import SaveError
+from tpunb.host.kernel.saves import arrays
+from tpunb.host.kernel.saves.capture import own_file
+from tpunb.host.kernel.saves.references import OTHER_DEVICES, Resolving
+from tpunb.host.kernel.snapshot import pickling
+from tpunb.host.kernel.snapshot.variables import VariableSnapshot
+from tpunb.protocol import save_calls as calls
+from tpunb.store.files import Files, checksum
+from tpunb.store.meshes import format_axes
+
+if TYPE_CHECKING:
+    from tpunb.protocol.saves import Save
+
+
+def read_checked(files: Files, save: Save, key: str) -> bytes:
+    if (data := files.read(key)) is None or checksum(data) != save.checksums.get(key):
+        raise SaveError(
+            f"It is damaged: {key} is {'missing' if data is None else 'not as written'}."
+        )
+    return data
+
+
+class Loading:
+    def __init__(self, files: Files, snapshot: VariableSnapshot, asked: calls.ReadSave) -> None:
+        self._snapshot, self._wanted = snapshot, set(asked.wanted)
+        self._ways = Resolving(save := asked.save, asked.meshes)
+        has_own = save.hosts == jax.process_count()
+        self._keeps_random = has_own or calls.RANDOM_STATE not in save.by_host
+        self._saved = pickle.loads(
+            read_checked(files, save, own_file(jax.process_index() * has_own))
+        )
+        self._unavailable: dict[int, Exception] = {}
+        plans = {}
+        for number, (holders, is_shared, described, layout) in enumerate(self._saved["table"]):
+            if holders and self._wanted.isdisjoint(holders):
+                continue
+            try:
+                facts = pickling.loads(described, snapshot.side, int, self._ways)
+            except Exception as error:
+                self._unavailable[number] = error
+                continue
+            is_moved = not self._ways.is_alike or bool(asked.meshes)
+            if is_moved and "sharding" in facts and not is_shared:
+                self._unavailable[number] = SaveError(OTHER_DEVICES)
+                continue
+            _check_divides(facts, holders)
+            is_same = asked.has_same_chips and not is_moved and save.jax == jax.__version__
+            plans[number] = facts, pickle.loads(layout) if is_same else None
+
+        def read(plan: tuple[arrays.Description, Any]) -> Any:
+            try:
+                return arrays.read(files, *plan)
+            except SaveError as error:
+                raise SaveError(
+                    f"{plan[0]['key']} is damaged, or cannot be read.", str(error)
+                ) from None
+
+        with ThreadPoolExecutor(arrays.THREADS) as pool:
+            self._arrays = dict(zip(plans, pool.map(read, plans.values()), strict=True))
+
+    def rebuild(self) -> dict[str, str]:
+        side, names = self._snapshot.side, self._saved["names"]
+        self._ways.stand_in = ""
+        self._process, self.imported = pickling.loads(self._saved["process"], side, int, self._ways)
+        self._snapshot.process_state.restore(self._process)
+        self._ways.stand_in = None
+        values, failures = pickling.load_variables(
+            self._saved["variables"], side, self._fetch, self._ways
+        )
+        self._variables = {names[number]: value for number, value in values.items()}
+        return {names[n]: reason for n, reason in failures.items() if names[n] in self._wanted}
+
+    def adopt(self, names: list[str]) -> None:
+        snapshot = self._snapshot
+        snapshot.side.namespace.update(
+            {n: self._variables[n] for n in names if n in self._variables}
+        )
+        if self._keeps_random:
+            snapshot.process_state.restore_random(self._process)
+        meshes, _ = pickling.load_variables(self._saved["mesh"], snapshot.side, int, self._ways)
+        if meshes.get("mesh") is not None:
+            snapshot.set_mesh(meshes["mesh"])
+
+    def _fetch(self, number: int) -> Any:
+        if number in self._unavailable:
+            raise self._unavailable[number]
+        return self._arrays[number]
+
+
+def _check_divides(facts: arrays.Description, holders: list[str]) -> None:
+    if (sharding := facts.get("sharding")) is None:
+        return
+    try:
+        sharding.shard_shape(facts["shape"])
+    except ValueError:
+        raise SaveError(
+            f"{', '.join(holders)} has an array of shape {list(facts['shape'])}, which "
+            f"{sharding.spec} cannot split evenly over {format_axes(sharding.mesh.shape)}.",
+            f"Give other sizes with --mesh, or leave it out with --without {','.join(holders)}.",
+        ) from None

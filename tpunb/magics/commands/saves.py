@@ -1,0 +1,153 @@
+"""The magics that save, load, hibernate and resize."""
+
+from __future__ import annotations
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, line_magic, magics_class
+
+from tpunb.client.notebook.arguments import LineParser
+from tpunb.client.notebook.current import current, in_use
+from tpunb.client.notebook.lines import add_load_options
+from tpunb.magics.remotes import join
+
+_LOAD_OPTIONS = "[--mesh data=8,model=4] [--without NAME]"
+
+_SAVE = LineParser("%tpu_save", "[NAME]")
+_SAVE.add_argument("name", nargs="?")
+
+_LOAD = LineParser("%tpu_load", f"[NAME] {_LOAD_OPTIONS}")
+_LOAD.add_argument("name", nargs="?")
+add_load_options(_LOAD)
+
+_SAVES = LineParser("%tpu_saves", "[--delete SAVE…] [--name SESSION] [--store PATH]")
+_SAVES.add_argument("--delete", nargs="+", action="extend", default=[])
+_SAVES.add_argument("--name")
+_SAVES.add_argument("--store")
+
+_HIBERNATE = LineParser("%tpu_hibernate")
+
+_RESIZE = LineParser("%tpu_resize", f"TOPOLOGY CHIP [--slices N] [--wait 30m] {_LOAD_OPTIONS}")
+_RESIZE.add_argument("shape", nargs="+")
+_RESIZE.add_argument("--slices", type=int, default=1)
+_RESIZE.add_argument("--wait", default="30m")
+add_load_options(_RESIZE)
+
+
+@magics_class
+class SaveMagics(Magics):
+    shell: InteractiveShell
+
+    @line_magic
+    def tpu_save(self, line: str) -> None:
+        """%tpu_save [NAME]
+
+        Write the variables, packages, synced folders and settings to the slice's store. A loop that
+        runs in the background is saved between two steps, and goes on.
+
+        NAME  What to call it. It stays until you delete it. Without one it is an automatic save.
+
+        Example:
+            %tpu_save before-lr-change
+        """
+        from tpunb.magics.display.stage_view import StageView
+        from tpunb.protocol.reports import describe_save
+
+        name = _SAVE.parse(line).name
+        with StageView(self.shell) as view:
+            view.finish(describe_save(current().save(name, on_stage=view.on_stage)))
+
+    @line_magic
+    def tpu_load(self, line: str) -> None:
+        """%tpu_load [NAME] [--mesh data=8,model=4] [--without NAME]
+
+        Set the variables that a save holds, whatever shape it was made on. Other variables stay.
+
+        NAME                   The save. By default the newest.
+        --mesh data=8,model=4  The axes that a saved mesh gets. By default its data axis is scaled.
+        --without NAME         Leave these variables out.
+
+        Example:
+            %tpu_load before-lr-change
+        """
+        from tpunb.magics.display.stage_view import StageView
+        from tpunb.protocol.reports import describe_restored
+
+        options = vars(_LOAD.parse(line))
+        with StageView(self.shell) as view:
+            view.finish(describe_restored(current().load(**options, on_stage=view.on_stage), ""))
+
+    @line_magic
+    def tpu_saves(self, line: str) -> None:
+        """%tpu_saves [--delete SAVE…] [--name SESSION] [--store PATH]
+
+        List a session's saves, with or without a slice.
+
+        --delete SAVE…  Delete these first. `auto` means all automatic ones.
+        --name SESSION  By default this notebook's.
+        --store PATH    Where it is, if that is neither the default nor remembered on this machine.
+
+        Example:
+            %tpu_saves --delete before-lr-change
+        """
+        from tpunb.client.notebook.choices import cluster_in_use
+        from tpunb.client.notebook.overview import describe_saves
+        from tpunb.client.reserving.names import slice_name
+
+        options = _SAVES.parse(line)
+        name = slice_name(options.name or (in_use.slice.name if in_use.slice else None))
+        doomed = " ".join(options.delete).replace(",", " ").split()
+        print(
+            describe_saves(name, cluster_in_use().saves(name, store=options.store, delete=doomed))
+        )
+
+    @line_magic
+    def tpu_hibernate(self, line: str) -> None:
+        """%tpu_hibernate
+
+        Save, and then give the chips back. %tpu_slice with the same name wakes the session, on any
+        shape. If the save fails, the slice stays.
+
+        Example:
+            %tpu_hibernate
+        """
+        from tpunb.client.notebook.overview import wake_line
+        from tpunb.magics.display.stage_view import StageView
+        from tpunb.protocol.reports import describe_save
+
+        _HIBERNATE.parse(line)
+        held = current()
+        with StageView(self.shell) as view:
+            if not (save := held.hibernate(on_stage=view.on_stage)):
+                view.finish(f"Released {held.name}, which had no variables to save.")
+                return
+            wake = wake_line(str(held.shape), held.slices, held.name)
+            view.finish(f"{describe_save(save)}\nThe chips are free. Wake it with: {wake}")
+
+    @line_magic
+    def tpu_resize(self, line: str) -> None:
+        """%tpu_resize TOPOLOGY CHIP [--slices N] [--wait 30m] [--mesh AXES] [--without NAME]
+
+        Move the session to another shape. The old slice is held until the new one has the
+        variables, and stays if that fails.
+
+        --slices N         Join N slices of the new shape. By default 1.
+        --wait 30m         How long to wait for them. By default 30m.
+        --mesh, --without  As for %tpu_load.
+
+        Example:
+            %tpu_resize 4x8 v6e
+        """
+        from tpunb.client.notebook.choices import cluster_in_use
+        from tpunb.magics.commands.reserve import show_card
+        from tpunb.magics.display.stage_view import StageView
+        from tpunb.protocol.reports import describe_restored
+
+        options = vars(_RESIZE.parse(line))
+        with StageView(self.shell) as view:
+            shape = options.pop("shape")
+            new = in_use.slice = cluster_in_use().resize(
+                current(), *shape, **options, on_stage=view.on_stage
+            )
+            view.finish(describe_restored(new.woken, "") if new.woken else "")
+        join(self.shell, new)
+        show_card(new)

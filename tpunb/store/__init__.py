@@ -1,0 +1,1 @@
+"""The bucket or shared folder in which sessions are saved."""
