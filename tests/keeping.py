@@ -12,7 +12,7 @@ import psutil
 import tpunb
 
 MODEL = """
-import os, random, threading, time
+import os, random, threading, time, zlib
 import jax, jax.numpy as jnp, numpy as np, optax
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
@@ -45,7 +45,7 @@ def reset():
     random.seed(0)
 
 def fingerprint():
-    return step, np.asarray(model.linear.kernel[...].addressable_data(0)).tobytes().hex(), random.random()
+    return step, zlib.crc32(np.asarray(model.linear.kernel[...].addressable_data(0)).tobytes()), random.random()
 reset()
 """
 LOOP = """while step < {}:

@@ -4,9 +4,33 @@ import contextlib
 import itertools
 
 from tests.helpers import free_port
+from tests.simulated.infos import host_infos
+from tpunb import parse_shape
+from tpunb.driver.hosts.pool import Host
+from tpunb.driver.placement.head_actor import HeadActor
 from tpunb.host.actor import HostActor
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol.host_events import CellDone, Died, Note, Text
+
+
+def start_call(env):
+    here = "127.0.0.1"
+    plan = calls.KernelPlan(0, 1, (here, free_port()), here, 0, (here,), 0, 1, 4, 1, 1, env)
+    return calls.StartKernel(plan)
+
+
+class LoneActors(HeadActor):
+    """For the real driver, as a slice of one host."""
+
+    has_chips, shape, machines, is_held = True, "2x2 v5e", (), False
+
+    async def start_kernels(self, env_of, on_stage):
+        [info] = host_infos(parse_shape(self.shape))
+        return [Host(info, self.links[0], await self.links[0].ask(start_call(env_of(0))))]
+
+    def release(self):
+        self.links[0].close("The test is over.")
+        self._actor._sweeper.sweep()
 
 
 class LoneHost:
@@ -15,11 +39,7 @@ class LoneHost:
         self.ask = self.actor.answer
 
     async def start(self):
-        here = "127.0.0.1"
-        plan = calls.KernelPlan(
-            0, 1, (here, free_port()), here, 0, (here,), 0, 1, 4, 1, 1, self._env
-        )
-        self.report = await self.ask(calls.StartKernel(plan))
+        self.report = await self.ask(start_call(self._env))
 
     async def run(self, code):
         """Returns what it printed, with tpunb's notes."""

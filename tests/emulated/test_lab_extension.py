@@ -31,8 +31,14 @@ def lab(tmp_path_factory):
 def test_every_route_wants_a_token_and_a_dead_cluster_is_shown_as_such(lab):
     url = f"{lab[0]}tpunb/"
     routes = {
-        "GET": ["slices", "catalog", "plotly.js"],
-        "POST": ["clusters", "tutorials", "slices/a/release", "slices/a/metrics"],
+        "GET": ["slices", "hibernated", "catalog", "plotly.js"],
+        "POST": [
+            "clusters",
+            "tutorials",
+            "slices/a/release",
+            "slices/a/metrics",
+            "hibernated/a/wake",
+        ],
     }
     assert {
         requests.request(method, url + path).status_code
@@ -117,3 +123,22 @@ def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):
         expect(sidebar).to_contain_text(re.compile(r"You hold no slice.*2x2 v5e: 1 of 1 free"))
         expect(page.locator(".tpunb-monitor")).to_contain_text("no longer held")
         assert notebook.problems == []
+
+
+def test_a_session_is_hibernated_woken_and_deleted_from_the_sidebar(lab):
+    with chromium() as browser, tpunb.connect("local") as cluster:
+        cluster.reserve("2x2 v5e", name="night").run("step = 7")
+        notebook = NotebookPage(browser, *lab, "night.ipynb", [""])
+        notebook.command("tpunb:sidebar")
+        sidebar = notebook.page.locator("#tpunb-sidebar")
+        asleep = sidebar.get_by_label("Hibernated session")
+        sidebar.get_by_role("button", name="Hibernate").click()
+        expect(asleep).to_contain_text(re.compile("2x2 v5e.*night.*ago, with step = 7"))
+        asleep.get_by_role("button", name="Wake").click()
+        expect(sidebar).to_contain_text("Loaded 1 variable: step")
+        assert cluster.attach("night").pull("step") == 7
+        sidebar.get_by_role("button", name="Hibernate").click()
+        asleep.get_by_role("button", name="Delete").click()
+        asleep.get_by_role("button", name="Yes, delete").click()
+        expect(asleep).to_have_count(0)
+        assert cluster.saves("night") == [] and notebook.problems == []

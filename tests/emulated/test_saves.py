@@ -103,6 +103,7 @@ def test_resume_carries_a_loop_over_a_killed_host_bit_for_bit(notebook):
 
 def test_stop_still_ends_one_step_while_autosaves_go_on_and_a_functions_loop_is_named(notebook):
     notebook.run("%tpu_slice 2x2x2 v4 --autosave 0.1s\n%tpu reset()")
+    notebook.run(f"%%tpu\n{LOOP.format(3, 0)}")  # which compiles
     for timeout in (0.4, 0.7, 1):
         error = notebook.fail(f"%%tpu --timeout {timeout}\n{LOOP.format(10**9, 0)}").error
         assert "on hosts 0-1 after the step with step = " in error
@@ -145,7 +146,7 @@ def test_a_drain_notice_saves_and_resume_moves_to_other_nodes(notebook):
 
 def test_from_two_hosts_to_four_and_back_and_a_resize_that_fails_keeps_the_slice(notebook):
     notebook.run("%tpu few = jax.device_put(np.arange(4), rows); devices = jax.devices()")
-    before = notebook.run("%tpu fingerprint()[:2], float(total(x))").text
+    before = notebook.run("%tpu fingerprint()[:2], float(total(jnp.round(99 * x)))").text
     error = notebook.fail("%tpu_resize 4x4 v6e --mesh data=3,model=2").error
     assert "study stays on its 2x2x2 v4" in error and "does not have 16 devices" in error
     error = notebook.fail("%tpu_resize 4x4 v6e").error
@@ -158,13 +159,13 @@ def test_from_two_hosts_to_four_and_back_and_a_resize_that_fails_keeps_the_slice
         "spread(x).sharding.mesh is mesh, x.sharding == rows, len(devices), twice(1), header[:6]"
     )
     assert notebook.run(f"%tpu {check}").text == "(True, True, 16, 2, 'Bearer')\n"
-    assert notebook.run("%tpu fingerprint()[:2], float(total(x))").text == before
+    assert notebook.run("%tpu fingerprint()[:2], float(total(jnp.round(99 * x)))").text == before
     assert notebook.run("%tpu_status").text.count("study") == 1
 
     notebook.run("%tpu_hibernate")
     said = notebook.run(f"%tpu_slice 2x2x2 v4 {WITH_NNX} --mesh data=2, model=4").text
     assert "header: it holds the value of --env TOKEN" in said
-    assert notebook.run("%tpu fingerprint()[:2], float(total(x))").text == before
+    assert notebook.run("%tpu fingerprint()[:2], float(total(jnp.round(99 * x)))").text == before
     notebook.run(f"%%tpu\nassert x.sharding.mesh.shape['model'] == 4\n{LOOP.format(STEPS + 1, 0)}")
 
 

@@ -25,7 +25,7 @@ def test_the_doctor_says_what_it_lacks(image):
     assert report.returncode == 0 and "jax 0.10.0, ipykernel is missing" in report.stdout
 
 
-def test_rays_runtime_env_installs_the_rest_and_the_core_works(image):
+def test_rays_runtime_env_installs_the_rest_and_the_core_works(image, tmp_path):
     stages = set()
     with (
         tpunb.connect(image.url) as cluster,
@@ -36,7 +36,12 @@ def test_rays_runtime_env_installs_the_rest_and_the_core_works(image):
             ("3.12", "0.10.0")
         }
         assert "/virtualenv/" in held.run("import xxhash; xxhash.__file__").hosts[3].value
+        assert "With no store" in held.remark
         check_core(held)
+        cluster.reserve("4x4 v6e", store=tmp_path, on_stage=lambda name, _: stages.add(name))
+        save = held.hibernate()
+        assert save.packages[0].startswith("tensorstore==") and cluster.saves(held.name) == [save]
+        assert cluster.saves(held.name, delete="auto") == []
 
 
 def test_the_first_tutorial_runs_unchanged(image, tmp_path):

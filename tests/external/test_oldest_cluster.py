@@ -10,6 +10,7 @@ import tpunb
 from tests import stress
 from tests.core import check_core, check_first_tutorial
 from tests.helpers import REPO, Notebook, eventually, tpunb_command
+from tests.training import CHECK, LOOPS
 
 RELEASE = "51a796e"
 
@@ -48,6 +49,20 @@ def test_the_core_works(oldest):
 def test_a_short_stress_run_is_clean(oldest):
     with tpunb.connect(oldest.url) as cluster:
         stress.check_short_run(cluster.reserve("4x4 v6e", name="shared"))
+
+
+def test_a_loop_is_saved_between_two_steps_and_loads(oldest, tmp_path):
+    with tpunb.connect(oldest.url) as cluster:
+        held = cluster.reserve("4x4 v6e", name="shared", store=tmp_path)
+        cell = held.start(f"n = steps_taken()\n{LOOPS['while']}")
+        save = held.save("mid-loop")
+        with pytest.raises(KeyboardInterrupt):
+            cell.stop(), cell.wait()
+        assert "me" in save.by_host and not {"state", "train", "optimizer"} & set(save.by_host)
+        held.restart(clear=True)
+        held.load("mid-loop")
+        is_whole, n, total = held.run(CHECK).hosts[2].stdout.split()
+        assert (is_whole, total) == ("True", "32640.0") and f"n = {n}" in save.step
 
 
 def test_functions_classes_and_arrays_cross_between_pythons(oldest):
@@ -95,6 +110,8 @@ tpunb.connect("{oldest.url}").reserve("4x4 v6e", name="old").run("kept = 7")"""
             check_core(held, agrees=False)
             with pytest.raises(tpunb.TpunbError, match="reserved by an earlier tpunb"):
                 held.check("kept")
+            with pytest.raises(tpunb.SaveError, match="reserved by an earlier tpunb"):
+                held.hibernate()
             assert held.metrics() and held.start("kept").wait().hosts[3].value == "7"
             assert "The driver gave no log" in tpunb_command("logs", "old").stdout
     assert eventually(lambda: not oldest.groups())

@@ -155,6 +155,21 @@ def test_the_doctor_tries_a_slice_and_the_bucket_and_shows_no_secret(kube):
     assert kube.ray_token not in report.stdout + report.stderr and "-token" not in report.stdout
 
 
+def test_a_session_hibernates_in_the_clusters_bucket_and_is_listed_from_the_head(
+    kube, back_to_zero
+):
+    kube.storage.writable.add("runs")
+    with tpunb.connect("ml/ray") as cluster:
+        held = cluster.reserve("1x1 v5e", name="night")
+        held.run("import jax; kept = jax.numpy.arange(3)")
+        save = held.hibernate()
+        assert kube.storage.written[-1].startswith("gs://runs/a/tpunb/")
+        assert eventually(lambda: not kube.worker_pods()) and cluster.saves("night") == [save]
+        with cluster.reserve("1x1 v5e", name="night") as held:
+            assert held.pull("kept").tolist() == [0, 1, 2]
+    assert not kube.storage.objects
+
+
 def take_away(kube):
     """As the autoscaler does when a slice's Ray nodes die before its pods are deleted."""
     target = resolve_target("ml/ray")

@@ -40,7 +40,6 @@ def moved(name):
         (f"{PXLA}:shard_args", SLOW),
         (f"{PXLA}:MeshExecutableFastpathData._replace", SLOW),
         ("jaxlib.xla_client:Layout", SLOW),
-        ("jax._src.distributed:global_state", "barrier is not named"),
         ("jaxlib._jax:make_gloo_tcp_collectives", GLOO),
     ],
 )
@@ -50,6 +49,16 @@ def test_a_kernel_starts_and_jits_without(name, said):
             [warning] = host.report.warnings
             assert said in warning and host.report.sees_launches == (said != GUARD)
             assert host.report.can_agree == (said not in (GUARD, DETECT))
+            assert await host.run(JITS) == "2 3 4\n"
+
+    asyncio.run(check())
+
+
+def test_without_the_coordination_services_state_its_two_features_go():
+    async def check():
+        async with moved("jax._src.distributed:global_state") as host:
+            preemption, barriers = host.report.warnings
+            assert "not told of a preemption" in preemption and "barrier is not named" in barriers
             assert await host.run(JITS) == "2 3 4\n"
 
     asyncio.run(check())
@@ -78,6 +87,7 @@ def pickled_class():
     ("name", "use", "result"),
     [
         ("ray._private.state:available_resources_per_node", ray_state._available_resources, {}),
+        ("ray._private.state:state", ray_state.draining_nodes, set()),
         ("ray.serve.context:_get_global_client", lambda: serving._listening_port(80), 80),
         ("ray.cloudpickle.cloudpickle:_make_skeleton_enum", pickled_class, 1),
     ],

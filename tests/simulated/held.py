@@ -14,9 +14,9 @@ from tpunb.protocol import messages as m
 
 
 class Held:
-    def __init__(self, shape, seed):
-        self.actors = Actors(parse_shape(shape), random.Random(seed))
-        self.machines, self.session = self.actors.machines, Session(self.actors, "ada", "train")
+    def __init__(self, actors):
+        self.actors, self.machines = actors, actors.machines
+        self.session = Session(actors, "ada", "train")
         self.replies, self.events, self._ids, self._tasks = {}, [], itertools.count(), []
 
     def send(self, body, request_id=None):
@@ -57,14 +57,16 @@ class Held:
 
 
 @contextlib.asynccontextmanager
-async def held_slice(shape="2x2x2 v4", seed=0, guard="agree"):
-    held = Held(shape, seed)
+async def held_slice(shape="2x2x2 v4", seed=0, guard="agree", actors=None):
+    held = Held(actors or Actors(parse_shape(shape), random.Random(seed)))
     following = asyncio.create_task(held.follow())
     held.holding = asyncio.create_task(held.session.run_until_ended(lambda: 1))
     assert (await held.send(m.Reserve(wait_s=0, env={GUARD_VARIABLE: guard}))).state == "ready"
-    yield held
-    held.session.end_soon("the test is over")
-    await held.holding
+    try:
+        yield held
+    finally:
+        held.session.end_soon("the test is over")
+        await held.holding
     following.cancel()
     assert not held.actors.is_held
 

@@ -41,12 +41,12 @@ def test_what_is_no_store_is_refused_with_the_forms(typed):
 
 
 @given(st.text(max_size=30), st.booleans())
-def test_any_text_is_refused_or_is_a_store_that_reads_back(typed, is_here):
+def test_any_text_is_refused_or_is_an_absolute_path_or_a_bucket(typed, is_here):
     try:
         store = parse_store(typed, is_here)
     except SaveError:
         return
-    assert not store or parse_store(store, is_here) == store
+    assert not store or (store.startswith(("/", "gs://", "s3://")) and "/../" not in store)
 
 
 def test_names_stay_inside_their_folder():

@@ -19,8 +19,8 @@ class StartupSettings:
     def of(self, host: int) -> dict[str, str | None]:
         return {**self._proven[host], **self._untried[host]}
 
-    def in_effect_on_all(self, host_count: int) -> dict[str, str | None]:
-        shared = [self._proven[host].items() for host in range(host_count)]
+    def common_to_all(self, host_count: int) -> dict[str, str | None]:
+        shared = [self.of(host).items() for host in range(host_count)]
         return {name: value for name, value in shared[0] if all((name, value) in s for s in shared)}
 
     def accept(self) -> None:

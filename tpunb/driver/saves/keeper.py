@@ -139,8 +139,8 @@ class Keeper:
             async with self._turn():
                 pending = await loading.prepare()
             if request.is_wake and (self._take_settings(save) or pending):
-                await self._restarter.restart(keep=False)
                 pending = []
+                await self._restart_to_wake(loading)
             async with self._turn():
                 restored = await self._gate.attempt(
                     Action.TRANSFER, loading.load(self._hosts.actors.shape, pending)
@@ -165,6 +165,14 @@ class Keeper:
 
     def forget_latest(self) -> None:
         self.latest, self.has_changed, self._kernels.recovery = None, True, ""
+
+    async def _restart_to_wake(self, loading: Loading) -> None:
+        try:
+            await self._restarter.restart(keep=False)
+        except HostLostError:
+            raise
+        except TpunbError as error:  # a flag that this JAX refuses, which must not cost the session
+            loading.remarks.append(str(error).splitlines()[0])
 
     async def _use(self, store: str) -> None:
         if store == (self.store or ""):
@@ -215,7 +223,7 @@ class Keeper:
             jax=report.jax_version,
             packages=packages.requirements,
             package_sources=packages.sources,
-            startup=kernels.settings.in_effect_on_all(len(hosts)),
+            startup=kernels.settings.common_to_all(len(hosts)),
             guard=kernels.guard,
             idle_s=self._lease.idle_limit_s,
             autosave_s=self.autosave_s,

@@ -24,7 +24,7 @@ class Loading:
         if unknown := sorted(set(request.without) - set(save.variables)):
             raise SaveError(f"--without names {', '.join(unknown)}, which it does not hold.")
         devices = self._hosts.by_index[0].report.device_count
-        self._remarks = check_meshes(save.meshes, devices, request.meshes)
+        self.remarks = check_meshes(save.meshes, devices, request.meshes)
 
     async def prepare(self) -> list[str]:
         """Brings its files, packages and settings. Returns those that need fresh kernels."""
@@ -67,10 +67,10 @@ class Loading:
             hosts.tell(calls.DropLoad())
         kernels.runner.names[0] = sorted({*kernels.runner.names.get(0, ()), *kept})
         if pending:
-            self._remarks.append(f"%tpu_restart applies the save's {', '.join(pending)}.")
+            self.remarks.append(f"%tpu_restart applies the save's {', '.join(pending)}.")
         if missing := [name for name in save.env_names if name not in kernels.env]:
-            self._remarks.append(
+            self.remarks.append(
                 f"--env values are not saved. This slice lacks {', '.join(missing)}."
             )
         age_s = max(0, time.time() - save.at)
-        return m.Restored(kept=kept, lost=lost, save=save, age_s=age_s, remarks=self._remarks)
+        return m.Restored(kept=kept, lost=lost, save=save, age_s=age_s, remarks=self.remarks)
