@@ -27,9 +27,11 @@ def orbax(action, *given, **options):
         return getattr(checkpointer, action)(*given, **options)
 """
 RESET_PEAK = (
-    "open('/proc/self/clear_refs', 'w').write('5'); before = psutil.Process().memory_info().rss"
+    "open('/proc/self/clear_refs', 'w').write('5'); os.before = psutil.Process().memory_info().rss"
 )
-PEAK = "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 1024 - before)"
+PEAK = (
+    "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 1024 - os.before)"
+)
 LOOP = """times = []
 for step in range(10**9):
     state = jax.block_until_ready(train(state))

@@ -108,6 +108,28 @@ def test_each_format_still_loads_and_only_code_needs_the_same_python(fixture, tm
     asyncio.run(check())
 
 
+def test_a_resumable_cell_is_saved_only_between_outer_steps_and_without_its_secrets(tmp_path):
+    loops = "while step < 3:\n    for _ in range(100): w = add(w); time.sleep(0.005)\n    step += 1"
+
+    async def check():
+        async with slice_with(tmp_path) as held:
+            await held.ask(m.Reserve(wait_s=0, env={"TOKEN": "hf_very_secret"}))
+            await held.ask("""import jax, os, time
+add, w, step = jax.jit(lambda a: a + 1), 0, 0
+raw, os.environ["JAX_COMPILATION_CACHE_DIR"] = bytearray(os.environb[b"TOKEN"]), os.environ["TOKEN"]""")
+            cell = held.send(m.ResumableRun(code=loops))
+            await asyncio.sleep(0.3)
+            await held.ask(m.MakeSave(why="named", name="inside"))
+            await cell
+            await held.ask(m.Load(name="inside"))
+            await held.ask("assert w == 100 * step and raw == b'hf_very' + b'_secret'")
+
+    asyncio.run(check())
+    assert not any(
+        b"very_secret" in path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()
+    )
+
+
 def test_an_object_store_serves_as_a_folder_does(tmp_path):
     """In a process that has loopback as its only network, where the system allows that."""
     if not MINIO.exists():

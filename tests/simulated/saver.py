@@ -63,7 +63,7 @@ class Saver:
         return Catalog(call.folder).begin(call.name, call.at)
 
     def commit(self, call: calls.CommitSave):
-        Catalog(call.folder).commit(call.save, call.spared)
+        Catalog(call.folder).commit(call.save)
 
     def delete(self, call: calls.DeleteSaves):
         Catalog(call.folder).delete(call.ids)

@@ -26,6 +26,12 @@ from tpunb.protocol import batch, versions, wire
 from tpunb.protocol import messages as m
 from tpunb.protocol.host_calls import AdoptWorkingDir, UsePackages
 from tpunb.protocol.reports import describe_errors, describe_restored
+from tpunb.protocol.saves import Save
+
+_RUNS_AGAIN = (
+    "The script or cell runs again from its first line. To carry on from the save, its set-up "
+    'must be in an earlier cell, or under: if "step" not in globals():'
+)
 
 
 class _Failed(Exception):
@@ -50,16 +56,7 @@ class Batch:
             if keep := self._plan.keep:
                 await self._choose_store(keep)
             await self._adopt_files()
-            first = 0
-            for retries_left in reversed(range(self._plan.retries + 1)):
-                try:
-                    await self._run_steps(first)
-                    break
-                except HostLostError as error:
-                    if not retries_left:
-                        raise
-                    print(f"tpunb: {str(error).splitlines()[0]} Starting again.", flush=True)
-                    first = await self._recover()
+            await self._run_with_retries()
             await self.session.handle(m.Request(id="end", body=m.EndSession()))
             return 0
         except _Failed as failure:
@@ -68,7 +65,22 @@ class Batch:
             print(f"{type(error).__name__}: {error}", flush=True)
             return 1
 
+    async def _run_with_retries(self) -> None:
+        keeper, save, cells_ended = self.session.keeper, None, 0
+        for attempt in range(self._plan.retries + 1):
+            try:
+                if attempt:
+                    await self._recover(save)
+                return await self._run_steps(self._step_after[cells_ended] if save else 0)
+            except HostLostError as error:
+                if attempt == self._plan.retries:
+                    raise
+                print(f"tpunb: {str(error).splitlines()[0]} Starting again.", flush=True)
+                if keeper.latest and keeper.latest.id != (save and save.id):
+                    save, cells_ended = keeper.latest, keeper.latest_after
+
     async def _choose_store(self, keep: m.Keep) -> None:
+        self.session.keeper.reruns_cells = True
         keeping = (await self._ask(keep, [])).keeping
         if not keeping.store:
             print("tpunb: With no store, a retry starts from the top. Add --store.", flush=True)
@@ -79,17 +91,13 @@ class Batch:
         await self.session.kernels.hosts.ask(AdoptWorkingDir(self._plan.import_roots))
         await self.session.kernels.hosts.ask(UsePackages([]))
 
-    async def _recover(self) -> int:
-        """Returns the step to go on from."""
-        save, cells_ended = self.session.keeper.latest, self.session.keeper.latest_after
+    async def _recover(self, save: Save | None) -> None:
         await self._ask(m.Restart(keep=False), [])
         await self._adopt_files()
-        if not save:
-            return 0
-        await self._ask(self._plan.steps[0].request, [])  # the prelude, which no save holds
-        loaded = (await self._ask(m.Load(name=save.name), [])).restored
-        print(f"tpunb: {describe_restored(loaded, '')}", flush=True)
-        return self._step_after[cells_ended]
+        if save:
+            await self._ask(self._plan.steps[0].request, [])  # the prelude, which no save holds
+            loaded = (await self._ask(m.Load(name=save.name), [])).restored
+            print(f"tpunb: {describe_restored(loaded, '')}\ntpunb: {_RUNS_AGAIN}", flush=True)
 
     async def _run_steps(self, first: int) -> None:
         steps, runner = self._plan.steps, self.session.kernels.runner

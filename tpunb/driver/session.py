@@ -124,8 +124,8 @@ class Session:
         if isinstance(request.body, m.Reserve) and State.RESERVING in self._gate:
             self.end_soon("its reservation failed")
         if isinstance(reply, m.Saves) and getattr(request.body, "why", "") == "hibernate":
-            saved = "".join(f" as the save {save.name}" for save in reply.saves)
-            self.end_soon(f"it was hibernated{saved}" if saved else "it was released")
+            for save in reply.saves:
+                self.end_soon(f"it was hibernated as the save {save.name}")
         return reply
 
     async def _carry_out(self, request: m.Request) -> m.Reply:
@@ -228,7 +228,7 @@ class Session:
             return await self._runner.run(request, publish)
         finally:
             mark.end = time.time()
-            self.keeper.has_changed = True
+            self.keeper.note_change()
 
     def _interrupt(self, request_id: str) -> m.Done:
         if self._runner.cell and self._running_request == request_id:
@@ -279,12 +279,12 @@ class Session:
             hibernating.cancel()
 
     def _note_activity(self) -> None:
-        self.keeper.has_changed = True
+        self.keeper.note_change()
         self._note_use()
 
     def _note_hosts_activity(self) -> None:
         if self._hibernating:  # which stops a cell that has hung
-            self.keeper.has_changed = True
+            self.keeper.note_change()
         else:
             self._note_activity()
 

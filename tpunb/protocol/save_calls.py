@@ -45,7 +45,6 @@ class BeginSave(Call[str]):
 class CommitSave(Call[None]):
     folder: str
     save: Save
-    spared: list[str]
 
 
 class DeleteSaves(Call[None]):
@@ -66,6 +65,7 @@ class HoldForPause(Call[Position | None]):
 
     in_order = True
     cell: int
+    only_outermost: bool  # of nested loops
 
 
 class PauseAt(Call[Paused | str | None]):

@@ -54,6 +54,8 @@ class Save(BaseModel):
     by_host: list[str] = []
     left_out: dict[str, str] = {}
     meshes: list[dict[str, int]] = []  # those that span the slice
+    others: list[str] = []  # the saves of a session that --fresh left asleep, which stay
+    partly_loaded: str | None = None  # a save that holds more than was loaded, which stays too
     checksums: dict[str, str] = {}  # by file; arrays carry their own
     packages: list[str] = []
     package_sources: list[str] = []

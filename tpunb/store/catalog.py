@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from tpunb.errors import SaveError
 from tpunb.protocol.saves import AUTOMATIC, FORMAT, Save, age_order, save_id
@@ -32,9 +32,11 @@ class Catalog:
         self._files.write(f"catalog/{new}.begun", b"")
         return new
 
-    def commit(self, save: Save, spared: Collection[str]) -> None:
+    def commit(self, save: Save) -> None:
+        if self._files.read(f"catalog/{save.id}.begun") is None:
+            raise SaveError("Another slice of this name saves to the same store, and cleared it.")
         self._files.write(f"catalog/{save.id}.json", save.model_dump_json(indent=1).encode())
-        self.delete(outdated(self.saves(), save, spared))
+        self.delete(outdated(self.saves(), save))
 
     def delete(self, ids: Iterable[str]) -> None:
         for doomed in ids:
@@ -63,12 +65,23 @@ def data_folder(folder: str, found: str) -> str:
     return f"{folder}/data/{found}"
 
 
-def outdated(saves: Sequence[Save], new: Save, spared: Collection[str]) -> list[str]:
-    earlier = [save for save in saves if save.id != new.id and save.id not in spared]
+def outdated(saves: Sequence[Save], new: Save) -> list[str]:
+    earlier = [save for save in saves if save.id != new.id]
     if not new.is_automatic:
         return [save.id for save in earlier if save.name == new.name]
-    whole = [save.id for save in earlier if save.is_automatic and not save.damage]
-    return whole[: max(0, len(whole) + 1 - KEPT_AUTOMATIC)]
+    own = [s for s in earlier if s.is_automatic and not s.damage and s.id not in new.others]
+    # After an error a variable can be left donated, and the last save of it is then precious.
+    fuller = [save.id for save in own if new.left_out.keys() & save.variables]
+    spared = {new.partly_loaded, *fuller[-1:]}
+    return [save.id for save in own[: 1 - KEPT_AUTOMATIC] if save.id not in spared]
+
+
+def to_wake_from(saves: Sequence[Save]) -> Save | None:
+    """The newest automatic one, or a named one that its session made after it."""
+    if not (newest := next((save for save in reversed(saves) if save.is_automatic), None)):
+        return None
+    later = saves[saves.index(newest) :]
+    return next((s for s in reversed(later) if newest.id not in s.others and not s.damage), newest)
 
 
 def find(saves: Sequence[Save], name: str | None) -> Save:

@@ -178,3 +178,60 @@ def test_with_no_store_it_says_so_once_and_refuses_what_needs_one():
 def test_a_loop_that_would_not_carry_on_is_pointed_out(code, said):
     found = find_restart_trap(code)
     assert said in found if said else found is None
+
+
+@with_a_store
+async def test_a_save_that_is_still_being_written_does_not_count_as_made(held):
+    await held.send(m.MakeSave(why="asked"))
+    await held.run("set second")
+    held.machines[0].write_s = 200
+    await held.send(m.Keep(autosave_s=10))
+    await held.holding
+    assert held.saves()[-1].variables == ["first", "second"]
+
+
+@with_a_store
+async def test_no_cell_slips_in_while_a_hibernation_is_written(held):
+    held.machines[0].write_s = 20
+    held.send(m.MakeSave(why="hibernate"))
+    await asyncio.sleep(5)
+    cell = held.run("set second")
+    assert "hibernated" in (await held.holding).reason and not cell.done()
+
+
+@with_a_store
+async def test_a_save_that_was_asked_for_and_hangs_does_not_hold_the_chips(held):
+    held.machines[0].write_s = 10**6
+    held.send(m.MakeSave(why="named", name="mine"))
+    assert "did not end in time" in (await held.holding).reason
+
+
+@with_a_store
+async def test_resume_outlasts_a_second_loss_while_it_recovers(held):
+    cell = held.send(m.ResumableRun(code="sleep 20"))
+    for pause_s in (10, 4):
+        await asyncio.sleep(pause_s)
+        held.machines[1].kernel.end("crashed")
+    assert not (await cell).errors and held.machines[1].kernel.variables == {"first"}
+
+
+@with_a_store
+async def test_a_slice_that_has_lost_a_host_hibernates_as_its_last_save(held):
+    [save] = (await held.send(m.MakeSave(why="asked"))).saves
+    held.machines[1].link.close()
+    await asyncio.sleep(1)
+    assert (await held.send(m.MakeSave(why="hibernate"))).saves == [save] == held.saves()
+
+
+@with_a_store
+async def test_a_session_that_fresh_left_asleep_outlasts_the_fresh_ones_own_sleep(held):
+    [asleep] = (await held.send(m.MakeSave(why="hibernate"))).saves
+    for is_fresh in (True, False):
+        async with held_slice() as later:
+            keeping = (await later.send(m.Keep(store=held.store, is_fresh=is_fresh))).keeping
+            if keeping.asleep:
+                await later.send(m.Load(name=keeping.asleep, is_wake=True))
+            for _ in range(3):
+                await later.run("set scratch")
+                await later.send(m.MakeSave(why="asked"))
+    assert held.saves()[0] == asleep and len(held.saves()) == 3

@@ -12,7 +12,7 @@ def make(folder, name, at):
     own = Catalog(str(folder))
     new = own.begin(name, at)
     Files(data_folder(str(folder), new)).write("part", b"whole")
-    own.commit(Save(id=new, at=at, hosts=1), [])
+    own.commit(Save(id=new, at=at, hosts=1))
 
 
 def test_two_automatic_saves_stay_and_the_newest_of_each_name_even_if_the_clock_goes_back(tmp_path):
@@ -65,3 +65,22 @@ def test_a_record_that_cannot_be_read_is_listed_by_name_and_never_pruned(text, d
         make(tmp_path, None, at)
     first, *rest = Catalog(str(tmp_path)).saves()
     assert first.name == record.stem and damage in first.damage and len(rest) == 2
+
+
+def test_the_last_save_of_a_variable_that_later_ones_leave_out_stays():
+    good = [Save(id=f"auto-{n}", variables=["w"]) for n in range(2)]
+    *bad, new = [Save(id=f"auto-{n}", left_out={"w": "donated"}) for n in range(2, 5)]
+    assert catalog.outdated([*good, *bad, new], new) == ["auto-0", "auto-2"]
+
+
+def test_a_wake_takes_a_later_named_save_only_if_it_is_of_the_same_session():
+    auto, own, fresh = Save(id="auto-1"), Save(id="own@2"), Save(id="fresh@3", others=["auto-1"])
+    assert catalog.to_wake_from([auto, own, fresh]) == own and not catalog.to_wake_from([own])
+
+
+def test_a_save_that_another_slice_has_cleared_away_is_not_committed(tmp_path):
+    own = Catalog(str(tmp_path))
+    begun = own.begin(None, 1)
+    make(tmp_path, None, 2)
+    with pytest.raises(SaveError, match="Another slice of this name"):
+        own.commit(Save(id=begun, hosts=1))

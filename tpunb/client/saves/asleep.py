@@ -16,6 +16,7 @@ from tpunb.errors import ClusterError, TpunbError, error_named
 from tpunb.protocol import messages as m
 from tpunb.protocol import versions
 from tpunb.protocol.saves import Save
+from tpunb.store.catalog import to_wake_from
 from tpunb.store.query import ANSWER, LACKS_TENSORSTORE, Query
 
 _JOB_S = 700  # Ray gives a runtime env's installs 600 s
@@ -61,7 +62,7 @@ def end_session(target: Target, record: SessionRecord) -> None:
 
 
 def note_saves(record: SessionRecord, saves: list[Save]) -> list[Save]:
-    record.save = next((save for save in reversed(saves) if save.is_automatic), None)
+    record.save = to_wake_from(saves)
     record.problem = None
     (records.update if record.save else records.forget)(record)
     return saves

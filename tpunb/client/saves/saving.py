@@ -39,6 +39,10 @@ class Saving(Remote):
     woken: m.Restored | None = None
     remark: str | None = None  # on its store or its waking, from the latest reservation
 
+    def __exit__(self, *raised: object) -> None:
+        """After an error the automatic saves stay, since they may be all that is left."""
+        (super().release if raised[0] else self.release)()
+
     def save(self, name: str | None = None, *, on_stage: OnStage | None = None) -> Save:
         """Writes the variables, packages, synced folders and settings to the slice's store.
 
@@ -146,7 +150,10 @@ class Saving(Remote):
             tpu_slice.hibernate()
         """
         save = self._make_save(m.MakeSave(why="hibernate"), on_stage)
-        if save and (record := self._session()):
+        if not save:
+            self.release()
+            return None
+        if record := self._session():
             asleep.note_saves(record, [save])
         super().release()
         return save

@@ -15,6 +15,7 @@ from tpunb.protocol import messages as m
 from tpunb.protocol.reports import describe_restored
 
 _REMEDY = "Try %tpu_restart again, or give the slice back with %tpu_release."
+_KEEPING_REMEDY = "Try %tpu_restart again, or leave the session in its store with %tpu_hibernate."
 _STILL_SAVED = "The variables are still saved. %tpu_restart --clear goes on without them."
 
 Recover = Callable[[m.Restored], Awaitable[m.Restored]]
@@ -64,7 +65,10 @@ class Restarter:
 
     async def _replace_kernels(self, snapshot: Snapshot) -> tuple[str | None, m.Restored]:
         self._on_stage("Stopping the kernels", "")
-        advice = [_REMEDY, _STILL_SAVED if snapshot.kept else ""]
+        advice = [
+            _KEEPING_REMEDY if self._kernels.recovery else _REMEDY,
+            _STILL_SAVED if snapshot.kept else "",
+        ]
         try:
             await self._hosts.stop()
             refusal, restored = await self._start_again(), await snapshot.restore()

@@ -21,8 +21,8 @@ class LoopInFunction(SaveError):
 
 
 class Pausing:
-    def __init__(self, hosts: Hosts, cell: Cell) -> None:
-        self._hosts, self._cell = hosts, cell
+    def __init__(self, hosts: Hosts, cell: Cell, only_outermost: bool) -> None:
+        self._hosts, self._cell, self._only_outermost = hosts, cell, only_outermost
 
     @property
     def is_undisturbed(self) -> bool:
@@ -33,7 +33,9 @@ class Pausing:
         cell, hosts = self._cell, self._hosts
         if not self.is_undisturbed:
             return None
-        answers = await hosts.ask(HoldForPause(cell.number), cell.indices, _STRAGGLER_S)
+        answers = await hosts.ask(
+            HoldForPause(cell.number, self._only_outermost), cell.indices, _STRAGGLER_S
+        )
         positions = list(filter(None, answers))
         if len(positions) < len(answers) or not (target := choose_target(positions, _LOOPING_S)):
             return None

@@ -7,6 +7,8 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
 
+from tpunb._util import logs
+from tpunb._util.waiting import within
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.pool import OnStage
 from tpunb.driver.hosts.restart import Restarter
@@ -24,6 +26,7 @@ from tpunb.protocol.saves import Save, Why, new_save_name
 from tpunb.store import catalog
 from tpunb.store.addresses import bucket_store, session_folder
 
+GIVE_UP_S = 1800  # on a store that hangs, so that it cannot hold the chips
 _ANSWER_S = 120
 _NO_STORE = "With no store, idleness or a lost host loses the variables. Add --store gs://BUCKET."
 
@@ -38,17 +41,27 @@ class Keeper:
         self._one_at_a_time = asyncio.Lock()
         self._has_chosen = False
         self._others: list[str] = []  # an earlier slice's, which this one has not taken up
-        self._half_loaded: list[str] = []
+        self._partly_loaded: str | None = None
+        self._asleep: Save | None = None
         self.store: str | None = None
         self.autosave_s: float | None = None
         self.may_wake = True
         self.latest: Save | None = None  # the last that this slice made or loaded
         self.latest_after = 0  # how many cells had ended by then
         self.saved_at = time.monotonic()
-        self.has_changed = False
+        self.reruns_cells = False  # as a batch job does
+        self._changes = self._saved_changes = 0
+
+    @property
+    def has_changed(self) -> bool:
+        """Since the last automatic save that is whole."""
+        return self._changes != self._saved_changes
+
+    def note_change(self) -> None:
+        self._changes += 1
 
     def describe(self, remark: str | None = None) -> m.Keeping:
-        asleep = self._others[-1] if self._others and self.may_wake else None
+        asleep = self._asleep.name if self._asleep and self.may_wake else None
         return m.Keeping(
             owner=self._holder[0],
             store=self.store,
@@ -90,6 +103,11 @@ class Keeper:
         if doomed := catalog.ids_called(saves, delete):
             await self._hosts.ask(calls.DeleteSaves(folder, doomed), [0])
             self._others = [other for other in self._others if other not in doomed]
+            self._asleep = (
+                catalog.to_wake_from([s for s in saves if s.id not in doomed])
+                if self._asleep
+                else None
+            )
             if self.latest and self.latest.id in doomed:
                 self.forget_latest()
         return [save for save in saves if save.id not in doomed]
@@ -105,27 +123,23 @@ class Keeper:
         why: Why,
         name: str | None = None,
         on_stage: OnStage = lambda *_: None,
-        then_stop: bool = False,
+        is_last: bool = False,
     ) -> Save | None:
-        """None if there are no variables. `then_stop` ends a running loop at the saved step."""
+        """None if there are no variables. With `is_last`, no cell runs until it is written."""
         folder, name = self.need_store("A save"), name and new_save_name(name)
         if self._one_at_a_time.locked():
             on_stage("Waiting for an earlier save", "")
         async with self._one_at_a_time:
-            saving, save = Saving(self._kernels, folder, on_stage), None
+            saving, save = Saving(self._kernels, folder, on_stage, lambda: self._changes), None
             try:
                 with _explained("Nothing was saved, and the earlier saves stay."):
-                    await saving.capture(then_stop)
-                    self.has_changed = bool(name or self._kernels.runner.cell)
-                    save = await saving.write(
-                        self._draft(why), name, self._others + self._half_loaded
-                    )
-            except BaseException:
-                self.has_changed = True
-                raise
+                    await saving.capture(is_last, self.reruns_cells)
+                    save = await saving.write(self._draft(why), name)
             finally:
                 self.saved_at = time.monotonic()
                 saving.close(save is not None)
+        if not name:
+            self._saved_changes = saving.changes
         if save:
             self._note_latest(save, saving.cells_ended)
         return save
@@ -146,25 +160,39 @@ class Keeper:
                     Action.TRANSFER, loading.load(self._hosts.actors.shape, pending)
                 )
         self._note_latest(save, self._kernels.runner.cells_ended)
-        self.may_wake, self.has_changed = False, not request.is_wake
-        if save.id in self._others:
-            self._others = []
+        self.may_wake, self._saved_changes = False, self._changes
+        if not (request.is_wake and save.is_automatic):
+            self.note_change()
+        if request.is_wake or save.id in self._others:
+            self._others = [other for other in save.others if other in self._others]
+            self._partly_loaded = save.partly_loaded
         if set(save.variables) - set(restored.kept):
-            self._half_loaded.append(save.id)
+            self._partly_loaded = save.id
         return restored
 
     async def recover(self, restored: m.Restored) -> m.Restored:
         """On the fresh kernels that follow a lost host."""
         if not (self.store and (save := self.latest)):
             return restored
-        with _explained(f"The kernels are fresh, but the save {save.name} was not loaded."):
+        before, self._partly_loaded = self._partly_loaded, save.id
+
+        async def load() -> m.Restored:
             loading = Loading(self._kernels, self.need_store("A load"), save, m.Load())
-            loaded = await loading.load(self._hosts.actors.shape, await loading.prepare())
+            return await loading.load(self._hosts.actors.shape, await loading.prepare())
+
+        with _explained(f"The kernels are fresh, but empty. Try again with: %tpu_load {save.name}"):
+            try:
+                loaded = await within(GIVE_UP_S, load())
+            except asyncio.TimeoutError:
+                raise SaveError("The store did not answer in time.") from None
+        if set(save.variables) <= set(loaded.kept):
+            self._partly_loaded = before
         newer = {n: "it is newer than the save" for n in restored.lost if n not in loaded.kept}
         return loaded.model_copy(update={"lost": newer | loaded.lost})
 
     def forget_latest(self) -> None:
-        self.latest, self.has_changed, self._kernels.recovery = None, True, ""
+        self.latest, self._kernels.recovery = None, ""
+        self.note_change()
 
     async def _restart_to_wake(self, loading: Loading) -> None:
         try:
@@ -185,6 +213,7 @@ class Keeper:
                 folder = session_folder(store, *self._holder)
                 [saves] = await self._hosts.ask(calls.ListSaves(folder), [0], _ANSWER_S)
         self.store, self._others = store or None, [s.id for s in saves if s.is_automatic]
+        self._asleep = catalog.to_wake_from(saves)
         self.forget_latest()
 
     @contextlib.asynccontextmanager
@@ -212,6 +241,7 @@ class Keeper:
     def _draft(self, why: Why) -> Save:
         kernels, hosts = self._kernels, self._hosts.by_index
         packages, report = kernels.packages.as_one(), hosts[0].report
+        startup = kernels.settings.common_to_all(len(hosts))
         return Save(
             id="",
             why=why,
@@ -221,14 +251,20 @@ class Keeper:
             devices=report.device_count,
             python=report.python_version,
             jax=report.jax_version,
-            packages=packages.requirements,
-            package_sources=packages.sources,
-            startup=kernels.settings.common_to_all(len(hosts)),
+            others=self._others,
+            partly_loaded=self._partly_loaded,
+            packages=[pin for pin in packages.requirements if _is_public(pin) and "?" not in pin],
+            package_sources=packages.sources if all(map(_is_public, packages.sources)) else [],
+            startup={name: value for name, value in startup.items() if _is_public(value or "")},
             guard=kernels.guard,
             idle_s=self._lease.idle_limit_s,
             autosave_s=self.autosave_s,
             env_names=sorted(kernels.users_env),
         )
+
+
+def _is_public(text: str) -> bool:
+    return logs.without_secrets(text) == text
 
 
 @contextlib.contextmanager

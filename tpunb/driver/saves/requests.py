@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.restart import Restarter
 from tpunb.driver.lease import Lease
-from tpunb.driver.saves.keeper import Keeper
+from tpunb.driver.saves.keeper import GIVE_UP_S, Keeper
 from tpunb.driver.saves.resuming import find_restart_trap, run_resuming
 from tpunb.driver.saves.unattended import Unattended
 from tpunb.driver.state import Action, State
@@ -29,13 +30,14 @@ class SaveRequests:
     ) -> None:
         self._kernels, self._restarter = kernels, restarter
         self.keeper = Keeper(kernels, restarter, lease, holder)
-        self._under_way = 0
+        self._under_way: list[float] = []  # when each began
         self.unattended = Unattended(kernels, self.keeper, restarter, notify)
 
     @property
     def is_busy(self) -> bool:
         """With a save or a load that was asked for. A wait for a hung cell does not count."""
-        return bool(self._under_way) and State.RUNNING not in self._kernels.gate
+        is_recent = any(time.monotonic() < began + GIVE_UP_S for began in self._under_way)
+        return is_recent and State.RUNNING not in self._kernels.gate
 
     async def carry_out(self, body: SaveRequest, status: Callable[[], m.Status]) -> m.Reply:
         keeper = self.keeper
@@ -64,6 +66,7 @@ class SaveRequests:
         keeper.need_store("--resume")
         if trap := find_restart_trap(request.code):
             say(trap)
+        self.unattended.start()
         while True:  # so that the newest save is never from before the cell's own start
             await gate.admit(Action.CELL)
             if not keeper.has_changed:
@@ -74,11 +77,11 @@ class SaveRequests:
         return await run_resuming(run, keeper, self._restarter, say)
 
     async def _counted(self, work: Awaitable[T]) -> T:
-        self._under_way += 1
+        self._under_way.append(began := time.monotonic())
         try:
             return await work
         finally:
-            self._under_way -= 1
+            self._under_way.remove(began)
 
     async def _save(self, request: m.MakeSave) -> m.Saves:
         keeper = self.keeper
@@ -86,12 +89,9 @@ class SaveRequests:
         is_last, cell = request.why == "hibernate", self._kernels.runner.cell
         if is_last and cell and cell.is_stalled:
             await self._restarter.end_running_cell("The slice hibernates.", gently=True)
-        if (
-            request.why == "resize"
-            and keeper.latest
-            and keeper.latest.is_automatic
-            and not keeper.has_changed
-        ):
-            return m.Saves(saves=[keeper.latest])
+        if (latest := keeper.latest) and latest.is_automatic:
+            is_lost = State.HOST_LOST in self._kernels.gate
+            if (is_last and is_lost) or (request.why == "resize" and not keeper.has_changed):
+                return m.Saves(saves=[latest])
         save = await keeper.save(request.why, request.name, self._kernels.on_stage, is_last)
         return m.Saves(saves=[save] if save else [])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from tpunb._util import logs
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.pool import OnStage
 from tpunb.driver.hosts.snapshot import first_reasons, settle
@@ -16,6 +18,7 @@ from tpunb.driver.state import Action, Event
 from tpunb.errors import SaveError, TpunbError
 from tpunb.protocol import save_calls as calls
 from tpunb.protocol.host_calls import SurveyVariables
+from tpunb.protocol.messages import ResumableRun
 from tpunb.protocol.saves import Save
 
 _log = logging.getLogger(__name__)
@@ -23,33 +26,37 @@ _RETRY_S = 1
 
 
 class Saving:
-    def __init__(self, kernels: Kernels, folder: str, on_stage: OnStage) -> None:
+    def __init__(
+        self, kernels: Kernels, folder: str, on_stage: OnStage, count_changes: Callable[[], int]
+    ) -> None:
         self._kernels, self._hosts, self._runner = kernels, kernels.hosts, kernels.runner
         self._folder, self._on_stage = folder, on_stage
-        self._step = ""
+        self._count_changes, self._step = count_changes, ""
+        self._keeping_still = contextlib.ExitStack()
         self._still_paused: Pausing | None = None
 
-    async def capture(self, then_stop: bool = False) -> None:
-        """Between cells, or between two steps of the one that runs.
-
-        With `then_stop`, that cell waits until `close`.
-        """
+    async def capture(self, is_last: bool, reruns_cells: bool) -> None:
+        """Between cells, or between two steps of one. With `is_last`, they wait until `close`."""
         gate = self._kernels.gate
         while True:
             await gate.admit(Action.SAVE, lambda _: self._on_stage("Waiting for its turn", ""))
             if not (cell := self._runner.cell):
                 break
             self._on_stage("Waiting for the end of a step", "")
-            if await self._capture_in_loop(Pausing(self._hosts, cell), then_stop):
+            # A cell that is run again would repeat the part of an outer step that was saved.
+            only_outermost = reruns_cells or isinstance(cell.request, ResumableRun)
+            if await self._capture_in_loop(Pausing(self._hosts, cell, only_outermost), is_last):
                 return
             deadline = time.monotonic() + _RETRY_S
             while self._runner.cell is cell and time.monotonic() < deadline:
                 await asyncio.sleep(_RETRY_S / 20)
-        with gate.between(Event.STORE_BEGAN, Event.STORE_ENDED):
-            self._note_moment()
-            await gate.attempt(Action.TRANSFER, self._capture_at_rest())
+        self._keeping_still.enter_context(gate.between(Event.STORE_BEGAN, Event.STORE_ENDED))
+        self._note_moment()
+        await gate.attempt(Action.TRANSFER, self._capture_at_rest())
+        if not is_last:
+            self._keeping_still.close()
 
-    async def write(self, draft: Save, name: str | None, spared: Sequence[str]) -> Save | None:
+    async def write(self, draft: Save, name: str | None) -> Save | None:
         """None if there is nothing to save, and no name was asked for."""
         hosts, folder = self._hosts, self._folder
         save = _with_variables(draft, await hosts.ask(calls.DescribeCapture()), self._step)
@@ -70,11 +77,12 @@ class Saving:
             raise
         save.size = sum(own.size for own in written)
         save.checksums = {key: digest for own in written for key, digest in own.checksums.items()}
-        await hosts.ask(calls.CommitSave(folder, save, list(spared)), [0])
+        await hosts.ask(calls.CommitSave(folder, save), [0])
         _log.info("Saved %s: %d bytes.", save.id, save.size)
         return save
 
     def close(self, is_saved: bool) -> None:
+        self._keeping_still.close()
         if self._still_paused:
             self._still_paused.go_on(then_stop=is_saved)
         self._hosts.tell(calls.DropCapture())
@@ -107,6 +115,7 @@ class Saving:
 
     def _note_moment(self) -> None:
         self._at, self.cells_ended = time.time(), self._runner.cells_ended
+        self.changes = self._count_changes()
 
 
 def _with_variables(draft: Save, captured: Sequence[calls.Captured], step: str) -> Save:
@@ -116,7 +125,7 @@ def _with_variables(draft: Save, captured: Sequence[calls.Captured], step: str) 
     facts = {
         "variables": [name for name in names if name != calls.RANDOM_STATE],
         "by_host": [n for n in names if len({own.digests.get(n) for own in captured}) > 1],
-        "left_out": left_out,
+        "left_out": {name: logs.without_secrets(why) for name, why in left_out.items()},
         "meshes": list(meshes.values()),
         "step": step or captured[0].step,
     }

@@ -12,7 +12,7 @@ from tpunb._util.hostsets import name_hosts
 from tpunb._util.waiting import within
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.restart import Restarter
-from tpunb.driver.saves.keeper import Keeper
+from tpunb.driver.saves.keeper import GIVE_UP_S, Keeper
 from tpunb.driver.state import Action, Answer, Event, State
 from tpunb.errors import HostLostError, SaveError, TpunbError
 from tpunb.protocol import save_calls as calls
@@ -21,7 +21,6 @@ from tpunb.protocol.messages import ResumableRun
 _log = logging.getLogger(__name__)
 RESUMABLE_AUTOSAVE_S = 600
 RETRY_FOR_S = 600
-GIVE_UP_S = 1800  # even on a save that is still being written
 _LOOK_S = 0.25
 _NOTICE_LOOK_S = 1
 
@@ -41,9 +40,10 @@ class Unattended:
         self._tasks = self._tasks or [asyncio.create_task(watch()) for watch in watchers]
 
     async def stop(self) -> None:
-        for task in self._tasks:
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def save_before_idle_end(self) -> str:
         """How that went, to follow "it was idle for 1 h"."""
@@ -72,7 +72,7 @@ class Unattended:
             await self._keeper.save("hibernate")
 
     async def _keep_autosaving(self) -> None:
-        keeper, told = self._keeper, None
+        keeper, told, left_out = self._keeper, None, set[str]()
         while True:
             await asyncio.sleep(_LOOK_S)
             cell, every_s = self._runner.cell, keeper.autosave_s
@@ -84,8 +84,11 @@ class Unattended:
                 continue
             starts = self._kernels.starts
             try:
-                await keeper.save("autosave")
-                told = None
+                save, told = await keeper.save("autosave"), None
+                if save and (new := sorted(save.left_out.keys() - left_out)):
+                    reasons = "; ".join(f"{name}: {save.left_out[name]}" for name in new)
+                    self._runner.note(f"Autosave leaves out {reasons}.")
+                left_out = set(save.left_out) if save else left_out
             except TpunbError as error:
                 is_moot = starts != self._kernels.starts or isinstance(error, HostLostError)
                 if not is_moot and told != (told := (type(error), cell and cell.number)):
@@ -119,7 +122,7 @@ class Unattended:
         if not keeper.store:
             return
         try:
-            saved = await keeper.save("preemption", then_stop=not handles_it)
+            saved = await keeper.save("preemption", is_last=not handles_it)
         except SaveError as error:
             self._runner.note(f"{notice}. {error}")
             return

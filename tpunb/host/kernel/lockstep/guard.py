@@ -103,7 +103,9 @@ class Guard:
         if self.cell != call.cell or self._is_stopping:
             return None
         self._may_go.clear()
-        self._pause = Pause(self._namespace, lambda: self.ledger.summary().get(self._hosts))
+        self._pause = Pause(
+            self._namespace, call.only_outermost, lambda: self.ledger.summary().get(self._hosts)
+        )
         return self.position(calls.GetPosition())
 
     def pause_at(self, call: save_calls.PauseAt) -> Future[save_calls.Paused | str | None] | None:

@@ -12,8 +12,10 @@ from tpunb.protocol.save_calls import Paused
 
 
 class Pause:
-    def __init__(self, namespace: dict[str, Any], get_place: Callable[[], Any]) -> None:
-        self.namespace, self._get_place = namespace, get_place
+    def __init__(
+        self, namespace: dict[str, Any], only_outermost: bool, get_place: Callable[[], Any]
+    ) -> None:
+        self.namespace, self.only_outermost, self._get_place = namespace, only_outermost, get_place
         self.reached: Future[Paused | str | None] = Future()
         self._over, self._then_stop = threading.Event(), False
 

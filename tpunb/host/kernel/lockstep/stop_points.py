@@ -94,7 +94,8 @@ class StopPoints:
         if not self._levels or past >= 2 * spare:
             self._levels = levels = _levels_around(frame)
             if pause:  # any other loop keeps its state where a save would not find it
-                self._levels = [level for level in levels if level.is_at_top_of(pause.namespace)]
+                top = [level for level in levels if level.is_at_top_of(pause.namespace)]
+                self._levels = top[-1:] if pause.only_outermost else top
             if not self._levels:
                 if pause:
                     pause.give_up(

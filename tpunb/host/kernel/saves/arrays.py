@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import math
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from tpunb.errors import SaveError
 from tpunb.host.kernel.saves.references import ZARR_TYPES, platform_of, special_memory
 from tpunb.host.kernel.snapshot import array_store
-from tpunb.protocol.arrays import Bounds, as_bytes, bounds_of, describe_dtype, index_of, read_dtype
+from tpunb.protocol.arrays import (
+    Bounds,
+    as_bytes,
+    bounds_of,
+    describe_dtype,
+    index_of,
+    read_dtype,
+    shape_of,
+    size_in_bytes,
+)
 from tpunb.store.files import Files, zarr_metadata
 
 THREADS = 64  # a bucket answers each request slowly, and many at once
@@ -114,7 +127,50 @@ def sharding_of(facts: Description) -> Any:
     return jax.sharding.SingleDeviceSharding(devices[number % len(devices)], memory_kind=memory)
 
 
-def read(files: Files, facts: Description, layout: Any) -> Any:
+def read_all(files: Files, plans: Sequence[tuple[Description, Any]]) -> list[Any]:
+    """Each from its description and layout. Reading copies, so few bytes are under way at once."""
+    budget = _Budget(max(_CHUNK_BYTES, sum(_own_bytes(facts) for facts, _ in plans) // 16))
+
+    def read_one(plan: tuple[Description, Any]) -> Any:
+        try:
+            return _read(files, *plan, budget)
+        except SaveError as error:
+            raise SaveError(
+                f"{plan[0]['key']} is damaged, or cannot be read.", str(error)
+            ) from None
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(read_one, plans))
+
+
+class _Budget:
+    def __init__(self, most_bytes: int) -> None:
+        self._most = self._left = most_bytes
+        self._freed = threading.Condition()
+
+    @contextlib.contextmanager
+    def spending(self, size: int) -> Iterator[None]:
+        with self._freed:
+            self._freed.wait_for(lambda: self._left >= min(size, self._most))
+            self._left -= size
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._left += size
+                self._freed.notify_all()
+
+
+def _own_bytes(facts: Description) -> int:
+    shape, sharding = facts["shape"], facts.get("sharding")
+    indices = sharding.addressable_devices_indices_map(shape).values() if sharding else ()
+    parts = {bounds_of(index, shape) for index in indices}
+    return sum(size_in_bytes(facts["dtype"], shape_of(part)) for part in parts) or size_in_bytes(
+        facts["dtype"], shape
+    )
+
+
+def _read(files: Files, facts: Description, layout: Any, budget: _Budget) -> Any:
     shape, dtype, sharding = facts["shape"], read_dtype(facts["dtype"]), sharding_of(facts)
     metadata = zarr_metadata(shape, _stored_dtype(dtype).name, facts["chunk"])
     array = files.open_array(facts["key"], metadata)
@@ -128,9 +184,12 @@ def read(files: Files, facts: Description, layout: Any) -> Any:
         devices[bounds_of(index, shape)].append(device)
     shards: dict[Any, Any] = {}
     for bounds, holders in devices.items():
-        values = files.read_part(array, index_of(bounds)).view(dtype)
-        shards |= {device: array_store.place(values, device, stored) for device in holders}
-    return array_store.assemble(jax.block_until_ready([shards[one] for one in indices]), stored)
+        with budget.spending(size_in_bytes(facts["dtype"], shape_of(bounds))):
+            values = files.read_part(array, index_of(bounds)).view(dtype)
+            placed = [array_store.place(values, device, stored) for device in holders]
+            shards.update(zip(holders, jax.block_until_ready(placed), strict=True))
+            del values
+    return array_store.assemble([shards[device] for device in indices], stored)
 
 
 def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -56,17 +55,7 @@ class Loading:
             _check_divides(facts, holders)
             is_same = asked.has_same_chips and not is_moved and save.jax == jax.__version__
             plans[number] = facts, pickle.loads(layout) if is_same else None
-
-        def read(plan: tuple[arrays.Description, Any]) -> Any:
-            try:
-                return arrays.read(files, *plan)
-            except SaveError as error:
-                raise SaveError(
-                    f"{plan[0]['key']} is damaged, or cannot be read.", str(error)
-                ) from None
-
-        with ThreadPoolExecutor(arrays.THREADS) as pool:
-            self._arrays = dict(zip(plans, pool.map(read, plans.values()), strict=True))
+        self._arrays = dict(zip(plans, arrays.read_all(files, list(plans.values())), strict=True))
 
     def rebuild(self) -> dict[str, str]:
         side, names = self._snapshot.side, self._saved["names"]

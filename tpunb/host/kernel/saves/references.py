@@ -65,6 +65,8 @@ class Referring(Plain):
             for name, value in self._hidden if kind is str else self._encoded:
                 if value in item and item is not name:
                     return "env", (name, _mark(name, value), item.split(value))
+        elif kind is bytearray and any(value in item for _, value in self._encoded):
+            return "bytearray", bytes(item)
         elif kind is types.CodeType:
             return "code", (marshal.dumps(item), library_of(item.co_filename) == "jax")
         elif kind is NamedSharding and _is_simple(item.spec):
@@ -91,6 +93,8 @@ class Resolving(Plain):
         match kind:
             case "env":
                 return self._join(*key)
+            case "bytearray":
+                return bytearray(key)
             case "code":
                 return self._code(*key)
             case "sharding":

@@ -45,7 +45,7 @@ class Saves:
         return _catalog(call.folder).begin(call.name, call.at)
 
     def commit(self, call: calls.CommitSave) -> None:
-        _catalog(call.folder).commit(call.save, call.spared)
+        _catalog(call.folder).commit(call.save)
 
     def delete(self, call: calls.DeleteSaves) -> None:
         _catalog(call.folder).delete(call.ids)
