@@ -118,10 +118,14 @@ def test_launches_keep_a_quiet_cell_alive_and_a_hung_one_expires(capsys):
             "import jax, time\nstep = jax.jit(lambda n: n + 1)\n"
             "for _ in range(70): step(1); time.sleep(0.1)"
         )
-        with pytest.raises(tpunb.ReservationError, match=r"idle for 3 s. It went at \d\d:"):
+        with pytest.raises(
+            tpunb.ReservationError,
+            match=r"idle for 3 s, and is hibernated as the save \S+\. It went at \d\d:",
+        ):
             held.run("time.sleep(600)")
     assert "is idle, and will be released in" in capsys.readouterr().err
     assert all(found.free for found in cluster.slices())
+    assert cluster.saves(held.name, delete="auto") == []
 
 
 def test_host_n_is_process_n_whatever_its_worker_id():

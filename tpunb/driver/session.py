@@ -75,6 +75,7 @@ class Session:
                 await within(TICK_S, self._ending.wait())
         for task in filter(None, [self._starting, self._hibernating, *self._journaled.values()]):
             task.cancel()
+        await asyncio.sleep(0)  # a hibernation starts the watchers again as it ends
         await self._saves.unattended.stop()
         self._gate.apply(Event.SLICE_ENDED)
         await self.kernels.close()
@@ -283,9 +284,8 @@ class Session:
         self._note_use()
 
     def _note_hosts_activity(self) -> None:
-        if self._hibernating:  # which stops a cell that has hung
-            self.keeper.note_change()
-        else:
+        # Pickling can print or launch, and saves must not keep a slice alive.
+        if not (self._hibernating or (self.keeper.was_just_saving and not self._runner.cell)):
             self._note_activity()
 
     def _say(self, request_id: str, text: str) -> None:

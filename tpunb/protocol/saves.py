@@ -15,7 +15,7 @@ AUTOMATIC = "auto"  # begins each automatic save's name, and alone means all of 
 _LONGEST_NAME = 80
 _AUTOMATIC_NAME = re.compile(rf"{AUTOMATIC}(-\d{{8}}-\d{{6}}-\d{{3}})?")
 
-Why = Literal["named", "asked", "autosave", "hibernate", "preemption", "resize"]
+Why = Literal["named", "asked", "autosave", "hibernate", "idle", "preemption", "resize"]
 
 
 class Save(BaseModel):

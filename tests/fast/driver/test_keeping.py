@@ -70,6 +70,7 @@ async def test_a_save_that_hangs_does_not_hold_the_chips(held):
 async def test_a_cell_calls_off_a_hibernation_and_a_hung_one_does_not(held):
     held.machines[0].write_s = 100
     await asyncio.sleep(150)
+    await held.send(m.Keep(autosave_s=10))
     held.run("set second; hang")
     await asyncio.sleep(100)
     assert not held.holding.done()

@@ -27,6 +27,7 @@ _WHY = {
     **dict.fromkeys(["named", "asked"], "by %tpu_save"),
     "autosave": "by autosave",
     "hibernate": "to hibernate",
+    "idle": "at the idle limit",
     "preemption": "on notice of a preemption",
     "resize": "for a resize",
 }

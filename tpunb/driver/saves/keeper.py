@@ -28,6 +28,7 @@ from tpunb.store.addresses import bucket_store, session_folder
 
 GIVE_UP_S = 1800  # on a store that hangs, so that it cannot hold the chips
 _ANSWER_S = 120
+_REPORT_S = 1  # within which a host reports what it has launched
 _NO_STORE = "With no store, idleness or a lost host loses the variables. Add --store gs://BUCKET."
 
 
@@ -48,7 +49,7 @@ class Keeper:
         self.may_wake = True
         self.latest: Save | None = None  # the last that this slice made or loaded
         self.latest_after = 0  # how many cells had ended by then
-        self.saved_at = time.monotonic()
+        self.saved_at, self._copied_at = time.monotonic(), 0.0
         self.reruns_cells = False  # as a batch job does
         self._changes = self._saved_changes = 0
 
@@ -56,6 +57,10 @@ class Keeper:
     def has_changed(self) -> bool:
         """Since the last automatic save that is whole."""
         return self._changes != self._saved_changes
+
+    @property
+    def was_just_saving(self) -> bool:
+        return self._one_at_a_time.locked() or time.monotonic() < self._copied_at + _REPORT_S
 
     def note_change(self) -> None:
         self._changes += 1
@@ -133,10 +138,10 @@ class Keeper:
             saving, save = Saving(self._kernels, folder, on_stage, lambda: self._changes), None
             try:
                 with _explained("Nothing was saved, and the earlier saves stay."):
-                    await saving.capture(is_last, self.reruns_cells)
+                    await saving.capture(is_last, self.reruns_cells, why == "idle")
                     save = await saving.write(self._draft(why), name)
             finally:
-                self.saved_at = time.monotonic()
+                self.saved_at = self._copied_at = time.monotonic()
                 saving.close(save is not None)
         if not name:
             self._saved_changes = saving.changes

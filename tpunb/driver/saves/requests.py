@@ -31,7 +31,7 @@ class SaveRequests:
         self._kernels, self._restarter = kernels, restarter
         self.keeper = Keeper(kernels, restarter, lease, holder)
         self._under_way: list[float] = []  # when each began
-        self.unattended = Unattended(kernels, self.keeper, restarter, notify)
+        self.unattended = Unattended(kernels, self.keeper, notify)
 
     @property
     def is_busy(self) -> bool:

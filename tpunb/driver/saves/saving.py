@@ -35,12 +35,15 @@ class Saving:
         self._keeping_still = contextlib.ExitStack()
         self._still_paused: Pausing | None = None
 
-    async def capture(self, is_last: bool, reruns_cells: bool) -> None:
-        """Between cells, or between two steps of one. With `is_last`, they wait until `close`."""
+    async def capture(self, is_last: bool, reruns_cells: bool, is_idle: bool) -> None:
+        """Between cells, or between two steps of one. With `is_last`, they wait until `close`.
+
+        A cell on an idle slice has hung and takes no more steps, so the copy is made beside it.
+        """
         gate = self._kernels.gate
         while True:
             await gate.admit(Action.SAVE, lambda _: self._on_stage("Waiting for its turn", ""))
-            if not (cell := self._runner.cell):
+            if is_idle or not (cell := self._runner.cell):
                 break
             self._on_stage("Waiting for the end of a step", "")
             # A cell that is run again would repeat the part of an outer step that was saved.

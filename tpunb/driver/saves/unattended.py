@@ -11,7 +11,6 @@ from collections.abc import Callable
 from tpunb._util.hostsets import name_hosts
 from tpunb._util.waiting import within
 from tpunb.driver.hosts.kernels import Kernels
-from tpunb.driver.hosts.restart import Restarter
 from tpunb.driver.saves.keeper import GIVE_UP_S, Keeper
 from tpunb.driver.state import Action, Answer, Event, State
 from tpunb.errors import HostLostError, SaveError, TpunbError
@@ -26,10 +25,8 @@ _NOTICE_LOOK_S = 1
 
 
 class Unattended:
-    def __init__(
-        self, kernels: Kernels, keeper: Keeper, restarter: Restarter, notify: Callable[[str], None]
-    ) -> None:
-        self._kernels, self._keeper, self._restarter = kernels, keeper, restarter
+    def __init__(self, kernels: Kernels, keeper: Keeper, notify: Callable[[str], None]) -> None:
+        self._kernels, self._keeper = kernels, keeper
         self._hosts, self._gate, self._runner = kernels.hosts, kernels.gate, kernels.runner
         self._notify = notify
         self._tasks: list[asyncio.Task[None]] = []
@@ -47,11 +44,19 @@ class Unattended:
 
     async def save_before_idle_end(self) -> str:
         """How that went, to follow "it was idle for 1 h"."""
+        await self.stop()  # an autosave may be waiting for a step that never ends
+        try:
+            return await self._keep_trying()
+        finally:
+            self.start()
+
+    async def _keep_trying(self) -> str:
         keeper, retry_until, pause_s = self._keeper, time.monotonic() + RETRY_FOR_S, 5
         deadline = time.monotonic() + GIVE_UP_S
         while True:
             try:
-                await within(deadline - time.monotonic(), self._stop_and_save())
+                if keeper.has_changed or self._runner.cell or not keeper.latest:
+                    await within(deadline - time.monotonic(), keeper.save("idle"))
                 return (
                     f", and is hibernated as the save {keeper.latest.name}" if keeper.latest else ""
                 )
@@ -65,11 +70,6 @@ class Unattended:
                 return f", and could not be saved ({failure}){older}"
             self._notify(f"is idle, and could not be saved. It tries again. {failure}")
             await asyncio.sleep(pause_s := 2 * pause_s)
-
-    async def _stop_and_save(self) -> None:
-        await self._restarter.end_running_cell("The slice is idle, and hibernates.", gently=True)
-        if self._keeper.has_changed or not self._keeper.latest:
-            await self._keeper.save("hibernate")
 
     async def _keep_autosaving(self) -> None:
         keeper, told, left_out = self._keeper, None, set[str]()
