@@ -1,6 +1,7 @@
 """Cells and checks that the tests of saves and their benchmark share."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -64,6 +65,7 @@ fill = jax.jit(lambda n: [jax.numpy.full((64, 8192), n) for _ in range(8)], out_
 version = 0; state = fill(version)
 """
 IS_WHOLE = "all((np.asarray(s.data) == version).all() for a in state for s in a.addressable_shards)"
+_VICTIMS = ["kernel", "actor", "driver", "kernel", "kernel"]
 
 
 def value(held, code):
@@ -81,9 +83,7 @@ def kill_during_saves(cluster, shape, count, seed=0):
     started = time.monotonic()
     held.save()
     save_s, version = time.monotonic() - started, 0
-    for victim in ["kernel", "actor", "kernel", "kernel", "driver"] * count:
-        if (count := count - 1) < 0:
-            break
+    for victim in itertools.islice(itertools.cycle(_VICTIMS), count):
         held.run("version += 1; state = jax.block_until_ready(fill(version)); pid = os.getpid()")
         kernel = psutil.Process(held.pull("pid", chance.randrange(len(held.hosts))))
         doomed = {"kernel": kernel, "actor": kernel.parent()}.get(victim) or _driver_of(held)

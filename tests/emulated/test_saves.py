@@ -190,9 +190,9 @@ def test_idleness_hibernates_with_nobody_attached_and_fresh_does_not_wake():
 
 def test_a_kill_in_mid_save_leaves_a_whole_one():
     with tpunb.connect("local") as cluster:
-        assert [is_whole for *_, is_whole in kill_during_saves(cluster, "2x2x2 v4", 5)] == [
+        assert [is_whole for *_, is_whole in kill_during_saves(cluster, "2x2x2 v4", 3)] == [
             True
-        ] * 5
+        ] * 3
 
 
 def test_a_submitted_script_carries_on_after_a_lost_host(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import codecs
 import os
+import re
 from typing import Literal
 
 from tpunb.host.calls import Frames
@@ -17,6 +18,8 @@ _READ_BYTES = 1 << 16
 _HIGH_WATER_BYTES = 1 << 17
 _RECENT_CHARS = 4000
 _GATHER_S = 0.01
+# TensorStore logs whom it signs in to a bucket as, and has no switch for that.
+_SIGN_IN_LOG = re.compile(r"I\d{4} [\d:.]+ +\d+ google_auth_provider\.cc:\d+\] .*\n")
 
 
 class KernelOutput:
@@ -111,7 +114,7 @@ class KernelOutput:
 
     def _read_pipes(self) -> None:
         for fd, stream in self._pipes.items():
-            if text := self._decoders[fd].decode(self._read(fd)):
+            if text := _SIGN_IN_LOG.sub("", self._decoders[fd].decode(self._read(fd))):
                 self.add(Text(stream, text))
 
     def _read(self, fd: int) -> bytes:
