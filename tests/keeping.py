@@ -79,11 +79,12 @@ def kill_during_saves(cluster, shape, count, seed=0):
     chance, quiet = random.Random(seed), {"on_stage": lambda *_: None}
     held = cluster.reserve(shape, name="killed", **quiet)
     held.run(VERSIONED)
-    held.save()
-    started = time.monotonic()
-    held.save()
-    save_s, version = time.monotonic() - started, 0
+    version = 0
     for victim in itertools.islice(itertools.cycle(_VICTIMS), count):
+        for _ in range(2):  # the first on new kernels is slow, and the kill should fall anywhere
+            started = time.monotonic()
+            held.save()
+        save_s = time.monotonic() - started
         held.run("version += 1; state = jax.block_until_ready(fill(version)); pid = os.getpid()")
         kernel = psutil.Process(held.pull("pid", chance.randrange(len(held.hosts))))
         doomed = {"kernel": kernel, "actor": kernel.parent()}.get(victim) or _driver_of(held)

@@ -3,8 +3,14 @@ import pytest
 import tpunb
 from tests.helpers import REPO, execute_tutorial
 
+IN_CI = ("01", "03", "06")  # the features of the rest have tests of their own
+TUTORIALS = [
+    pytest.param(path.name, marks=() if path.name.startswith(IN_CI) else pytest.mark.long)
+    for path in sorted(REPO.glob("notebooks/*.ipynb"))
+]
 
-@pytest.mark.parametrize("name", sorted(path.name for path in REPO.glob("notebooks/*.ipynb")))
+
+@pytest.mark.parametrize("name", TUTORIALS)
 def test_a_tutorial_runs_unattended_and_releases_its_slice(name, tmp_path):
     cells = execute_tutorial(name, tmp_path)
     for cell in cells:

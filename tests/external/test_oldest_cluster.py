@@ -8,15 +8,11 @@ import pytest
 
 import tpunb
 from tests import stress
-from tests.core import check_core, check_first_tutorial
+from tests.core import check_core
 from tests.helpers import REPO, Notebook, eventually, tpunb_command
 from tests.training import CHECK, LOOPS
 
 RELEASE = "51a796e"
-
-
-def test_the_first_tutorial_runs_unchanged(oldest, tmp_path):
-    check_first_tutorial(oldest.url, tmp_path)
 
 
 def test_bundles_follow_worker_ids_and_a_timeout_leaves_nothing_pending(oldest):

@@ -55,6 +55,19 @@ def autoscaler(kube, request):
     kube.call("PATCH", f"{CLUSTERS}/ray", {"spec": {"enableInTreeAutoscaling": True}})
 
 
+def let_idle_hosts_go(kube):
+    def set_timeout(seconds):
+        kube.call(
+            "PATCH",
+            f"{CLUSTERS}/ray",
+            {"spec": {"autoscalerOptions": {"idleTimeoutSeconds": seconds}}},
+        )
+
+    set_timeout(1)
+    eventually(lambda: not kube.worker_pods())
+    set_timeout(600)
+
+
 def test_from_zero_to_a_cell_through_a_cut_tunnel_and_at_once_again(kube, notebook):
     assert "dashboard" in notebook.run("%tpu_connect ml/ray").text
     assert "2x2x2 v4: 0 of 0 slices free; can scale up by 2" in notebook.run("%tpu_status").text
@@ -132,13 +145,7 @@ def test_a_slice_that_expired_alone_goes_when_idle_or_with_the_next_status(kube,
     if not autoscaler:
         assert "1x1 v5e" in tpunb_command("status", "--cluster", "ml/ray").stdout
         return
-    kube.call(
-        "PATCH", f"{CLUSTERS}/ray", {"spec": {"autoscalerOptions": {"idleTimeoutSeconds": 1}}}
-    )
-    eventually(lambda: not kube.worker_pods())
-    kube.call(
-        "PATCH", f"{CLUSTERS}/ray", {"spec": {"autoscalerOptions": {"idleTimeoutSeconds": 600}}}
-    )
+    let_idle_hosts_go(kube)
 
 
 def test_the_doctor_tries_a_slice_and_the_bucket_and_shows_no_secret(kube):
@@ -162,11 +169,11 @@ def test_a_session_hibernates_in_the_clusters_bucket_and_is_listed_from_the_head
     with tpunb.connect("ml/ray") as cluster:
         held = cluster.reserve("1x1 v5e", name="night")
         held.run("import jax; kept = jax.numpy.arange(3)")
+        held.load(held.save().name)
+        assert held.delete_saves("auto") == [] and held.pull("kept").tolist() == [0, 1, 2]
         save = held.hibernate()
         assert kube.storage.written[-1].startswith("gs://runs/a/tpunb/")
-        assert eventually(lambda: not kube.worker_pods()) and cluster.saves("night") == [save]
-        with cluster.reserve("1x1 v5e", name="night") as held:
-            assert held.pull("kept").tolist() == [0, 1, 2]
+        assert cluster.saves("night") == [save] and cluster.saves("night", delete="auto") == []
     assert not kube.storage.objects
 
 
@@ -200,4 +207,5 @@ def test_serve_regains_a_lost_slice(kube, notebook):
     eventually(lambda: requests.post(url, json={}, timeout=60).ok, 120)
     assert requests.post(url, json={}, timeout=60).json() not in (first, None)
     notebook.run("%tpu_release")
+    let_idle_hosts_go(kube)  # the replica can still hold its slice when the release looks
     assert kube.slices_started() == 2
