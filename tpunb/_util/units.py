@@ -57,5 +57,9 @@ def format_bytes(size: float) -> str:
     return f"{size:.4g} TiB"
 
 
+def format_slices(shape: object, count: int) -> str:
+    return f"{count} × {shape}" if count > 1 else str(shape)
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from filelock import Timeout
 
 from tpunb import settings
-from tpunb._util.units import format_duration
+from tpunb._util.units import format_duration, format_slices
 from tpunb.client.connection import SecretRefused
 from tpunb.client.driver import Driver
 from tpunb.client.remote import Remote
@@ -550,8 +550,7 @@ class Cluster:
 
 def check_same_shape(name: str, held: str, held_count: int, wanted: Shape, count: int) -> None:
     if (held, held_count) != (str(wanted), count):
-        holds = held if held_count == 1 else f"{held_count} × {held}"
-        asks = str(wanted) if count == 1 else f"{count} × {wanted}"
+        holds, asks = format_slices(held, held_count), format_slices(wanted, count)
         raise ReservationError(
             f"The slice {name} is held already, as {holds}.",
             f"%tpu_resize moves its variables to {asks}.",

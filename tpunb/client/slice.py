@@ -6,7 +6,7 @@ import contextlib
 import time
 from typing import TYPE_CHECKING, Any
 
-from tpunb._util.units import parse_duration
+from tpunb._util.units import format_slices, parse_duration
 from tpunb.client.checks import check_variables
 from tpunb.client.remote import ANSWER_S
 from tpunb.client.reserving.options import Duration
@@ -43,7 +43,7 @@ class Slice(Saving):
     def __init__(self, target: Target, record: SliceRecord, driver_url: str) -> None:
         super().__init__(target, record, driver_url)
         self.shape, self.slices = parse_shape(record.shape), record.slices
-        self.size = f"{self.slices} × {self.shape}" if self.slices > 1 else str(self.shape)
+        self.size = format_slices(self.shape, self.slices)
 
     def __repr__(self) -> str:
         emulated = ", emulated" if any(host.emulated for host in self._hosts) else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from tpunb._util.hostsets import group_hosts, name_hosts
-from tpunb._util.units import format_bytes, format_duration, plural
+from tpunb._util.units import format_bytes, format_duration, format_slices, plural
 from tpunb.protocol.messages import Raised, Restored
 from tpunb.protocol.saves import Save
 
@@ -38,7 +38,8 @@ def describe_restored(restored: Restored, opening: str = "The kernels are fresh.
     names = ", ".join(restored.kept[:_MOST_NAMES] + ["…"] * (len(restored.kept) > _MOST_NAMES))
     lines = [f"{verb} {count}: {names}." if names else f"No variable is {verb.lower()}."]
     if save := restored.save:
-        made = f"made {format_duration(restored.age_s)} ago on {shape_of(save)}"
+        age, size = format_duration(restored.age_s), format_slices(save.shape, save.slices)
+        made = f"made {age} ago on {size}"
         lines.insert(0, f"The save {save.name} was {made}{save.step and ', '}{save.step}.")
     lines += [*_by_reason("Not loaded:" if save else "Lost:", restored.lost), *restored.remarks]
     return " ".join([opening, "\n".join(lines)]).strip()
@@ -48,10 +49,6 @@ def describe_save(save: Save) -> str:
     what = f"{plural(len(save.variables), 'variable')}, {format_bytes(save.size)}"
     line = f"Saved {what}, as {save.name}{save.step and ', '}{save.step}."
     return "\n".join([line, *_by_reason("Left out:", save.left_out)])
-
-
-def shape_of(save: Save) -> str:
-    return f"{save.slices} × {save.shape}" if save.slices > 1 else save.shape
 
 
 def _by_reason(title: str, reasons: dict[str, str]) -> list[str]:

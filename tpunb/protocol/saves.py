@@ -8,11 +8,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from tpunb._util.names import read_name
 from tpunb.errors import SaveError
 
 FORMAT = 1
 AUTOMATIC = "auto"  # begins each automatic save's name, and alone means all of them
-_LONGEST_NAME = 80
 _AUTOMATIC_NAME = re.compile(rf"{AUTOMATIC}(-\d{{8}}-\d{{6}}-\d{{3}})?")
 
 Why = Literal["named", "asked", "autosave", "hibernate", "idle", "preemption", "resize"]
@@ -78,13 +78,7 @@ class Save(BaseModel):
 
 
 def save_name(typed: str) -> str:
-    name = typed.strip().lower()
-    if not re.fullmatch(rf"\w[\w.-]{{0,{_LONGEST_NAME - 1}}}", name):
-        raise SaveError(
-            f"{typed[:_LONGEST_NAME]!r} cannot name a save.",
-            f"Use up to {_LONGEST_NAME} letters, digits, dots, dashes and underscores.",
-        )
-    return name
+    return read_name(typed, "a save", SaveError)
 
 
 def new_save_name(typed: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tpunb._util.units import format_slices
 from tpunb.client.cluster import Cluster
 from tpunb.client.notebook.overview import describe_sleep
 from tpunb.client.reserving import registry
@@ -37,7 +38,7 @@ class Sleepers:
                 "id": key,
                 "name": record.name,
                 "cluster": record.target,
-                "shape": f"{record.slices} × {record.shape}" if record.slices > 1 else record.shape,
+                "shape": format_slices(record.shape, record.slices),
                 "saved": describe_sleep(record),
                 **self.activity.get(key, {}),
             }

@@ -9,11 +9,12 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from tpunb.errors import SaveError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # TensorStore's own would try a bucket that cannot be reached for a quarter of an hour.
 _RETRIES = {"max_retries": 6, "initial_delay": "0.5s", "max_delay": "8s"}
@@ -73,7 +74,7 @@ class Files:
 
     def read_part(self, array: Any, index: Any) -> np.ndarray:
         with self._explained():
-            return np.asarray(array[index].read().result())
+            return array[index].read().result()
 
     def _range(self, folder: str) -> Any:
         return self._ts.KvStore.KeyRange(f"{folder}/", f"{folder}0")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import time
 
-from tpunb._util.units import format_bytes, format_duration, plural
+from tpunb._util.units import format_bytes, format_duration, format_slices, plural
 from tpunb.client.cluster import Cluster, Holding
 from tpunb.client.saves.records import SessionRecord
 from tpunb.client.slice import Slice
-from tpunb.protocol.reports import shape_of
 from tpunb.protocol.saves import Save
 
 _RESTART = "It runs no cell until %tpu_restart."
@@ -83,7 +82,7 @@ def describe_saves(name: str, saves: list[Save]) -> str:
     rows = [["SAVE", "SIZE", "SHAPE", "AGE", "MADE"]]
     for save in reversed(saves):
         made = f"{_WHY[save.why]}{save.step and ', '}{save.step}"
-        facts = [format_bytes(save.size), shape_of(save), _age(save), made]
+        facts = [format_bytes(save.size), format_slices(save.shape, save.slices), _age(save), made]
         rows.append([save.name, *(["-", "-", "-", save.damage] if save.damage else facts)])
     return "\n".join([f"The saves of {name}:", *_table(rows)])
 
@@ -124,12 +123,8 @@ def _row(holding: Holding, current: Slice | None) -> list[str]:
     return [
         job.name + (" (this notebook)" if current and current.job_id == job.job_id else ""),
         job.owner,
-        f"{_times(job.slices)}{job.shape or 'Ray driver'}{emulated}",
+        format_slices(job.shape or "Ray driver", job.slices) + emulated,
         status.state if status else "-",
         format_duration(status.held_s if status else holding.age_s),
         format_duration(status.idle_left_s) if status else "-",
     ]
-
-
-def _times(count: int) -> str:
-    return f"{count} × " if count > 1 else ""

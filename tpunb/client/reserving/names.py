@@ -10,26 +10,16 @@ import secrets
 from pathlib import PurePath
 
 from tpunb import settings
-from tpunb.errors import TpunbError
-
-_LONGEST_NAME = 80
+from tpunb._util.names import LONGEST_NAME, read_name
 
 
 def slice_name(typed: str | None) -> str:
-    if typed is None:
-        return _default_name()
-    name = typed.strip().lower()
-    if not re.fullmatch(rf"\w[\w.-]{{0,{_LONGEST_NAME - 1}}}", name):
-        raise TpunbError(
-            f"{typed[:_LONGEST_NAME]!r} cannot name a slice.",
-            f"Use up to {_LONGEST_NAME} letters, digits, dots, dashes and underscores.",
-        )
-    return name
+    return _default_name() if typed is None else read_name(typed, "a slice")
 
 
 def default_driver_name() -> str:
     suffix = "-driver"
-    return _default_name()[: _LONGEST_NAME - len(suffix)] + suffix
+    return _default_name()[: LONGEST_NAME - len(suffix)] + suffix
 
 
 def slug(text: str, length: int) -> str:

@@ -7,11 +7,10 @@ import time
 
 from tpunb.driver.cells.cell import Cell
 from tpunb.driver.hosts.pool import Hosts
-from tpunb.driver.lockstep.stop_plan import choose_target
+from tpunb.driver.lockstep.stop_plan import LOOPING_S, choose_target
 from tpunb.errors import SaveError
 from tpunb.protocol.save_calls import GoOn, HoldForPause, PauseAt, Paused
 
-_LOOPING_S = 1
 _STRAGGLER_S = 30  # the rest wait this long for a host that is still in its step
 _LOOK_S = 0.05
 
@@ -37,7 +36,7 @@ class Pausing:
             HoldForPause(cell.number, self._only_outermost), cell.indices, _STRAGGLER_S
         )
         positions = list(filter(None, answers))
-        if len(positions) < len(answers) or not (target := choose_target(positions, _LOOPING_S)):
+        if len(positions) < len(answers) or not (target := choose_target(positions, LOOPING_S)):
             return None
         asked = [asyncio.ensure_future(hosts.try_ask(PauseAt(target), [n])) for n in cell.indices]
         deadline, pending = float("inf"), set(asked)

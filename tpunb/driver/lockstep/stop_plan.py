@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tpunb.protocol.host_calls import Clock, Position, StopAt
 
+LOOPING_S = 1  # a cell that has launched this recently is taken to be in a loop
 # What a Stop may spend on finishing an outer step.
 _SPARE_LAUNCHES = 64
 _SPARE_S = 5

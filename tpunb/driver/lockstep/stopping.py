@@ -7,13 +7,12 @@ import time
 
 from tpunb._util.hostsets import name_hosts
 from tpunb.driver.hosts.pool import Hosts
-from tpunb.driver.lockstep.stop_plan import choose_target
+from tpunb.driver.lockstep.stop_plan import LOOPING_S, choose_target
 from tpunb.errors import TpunbError
 from tpunb.protocol.host_calls import GetPosition, Interrupt, Position, StopAt
 
 STALLED_S = 5
 _LOOK_S = 0.25
-_LOOPING_S = 1  # a cell that has launched this recently is taken to be in a loop
 _LOOP_OVER_S = 2
 
 
@@ -46,7 +45,7 @@ class Stopping:
         return text + ("." if self.is_forced else ". Stop again to interrupt at once.")
 
     async def _stop_together(self) -> None:
-        target = await self._aim(_LOOPING_S)
+        target = await self._aim(LOOPING_S)
         counts: list[int] = []
         while target:
             await asyncio.sleep(_LOOK_S)

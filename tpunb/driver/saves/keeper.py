@@ -108,14 +108,12 @@ class Keeper:
         if doomed := catalog.ids_called(saves, delete):
             await self._hosts.ask(calls.DeleteSaves(folder, doomed), [0])
             self._others = [other for other in self._others if other not in doomed]
-            self._asleep = (
-                catalog.to_wake_from([s for s in saves if s.id not in doomed])
-                if self._asleep
-                else None
-            )
+            saves = [save for save in saves if save.id not in doomed]
+            if self._asleep:
+                self._asleep = catalog.to_wake_from(saves)
             if self.latest and self.latest.id in doomed:
                 self.forget_latest()
-        return [save for save in saves if save.id not in doomed]
+        return saves
 
     async def end_session(self) -> None:
         """Once no save is under way."""
@@ -161,9 +159,7 @@ class Keeper:
                 pending = []
                 await self._restart_to_wake(loading)
             async with self._turn():
-                restored = await self._gate.attempt(
-                    Action.TRANSFER, loading.load(self._hosts.actors.shape, pending)
-                )
+                restored = await self._gate.attempt(Action.TRANSFER, loading.load(pending))
         self._note_latest(save, self._kernels.runner.cells_ended)
         self.may_wake, self._saved_changes = False, self._changes
         if not (request.is_wake and save.is_automatic):
@@ -183,7 +179,7 @@ class Keeper:
 
         async def load() -> m.Restored:
             loading = Loading(self._kernels, self.need_store("A load"), save, m.Load())
-            return await loading.load(self._hosts.actors.shape, await loading.prepare())
+            return await loading.load(await loading.prepare())
 
         with _explained(f"The kernels are fresh, but empty. Try again with: %tpu_load {save.name}"):
             try:

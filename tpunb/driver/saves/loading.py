@@ -49,7 +49,7 @@ class Loading:
                     kernels.settings.note(host, name, value)
         return pending
 
-    async def load(self, shape: str, pending: list[str]) -> m.Restored:
+    async def load(self, pending: list[str]) -> m.Restored:
         kernels, save, request, hosts = self._kernels, self._save, self._request, self._hosts
         lost = {name: f"it was not saved: {why}" for name, why in save.left_out.items()}
         if save.hosts != len(hosts.by_index):
@@ -58,8 +58,8 @@ class Loading:
         wanted = [n for n in save.variables if n not in lost and n not in request.without]
         kernels.on_stage("Loading the save", save.name)
         try:
-            read = calls.ReadSave(self._folder, save, request.meshes, wanted, shape == save.shape)
-            await hosts.ask(read)
+            is_same = hosts.actors.shape == save.shape
+            await hosts.ask(calls.ReadSave(self._folder, save, request.meshes, wanted, is_same))
             lost |= first_reasons(await hosts.ask(calls.RebuildVariables()))
             kept = [name for name in wanted if name not in lost]
             await hosts.ask(calls.AdoptVariables(kept))

@@ -20,16 +20,16 @@ async def run_resuming(
     restarter: Restarter,
     say: Callable[[str], None],
 ) -> m.Finished:
-    losses, fruitless, base = 0, 0, keeper.latest
+    fruitless, base = 0, keeper.latest
     while True:
         try:
-            if losses:
+            if fruitless:
                 restored = await restarter.restart(True, keeper.recover)
                 say(describe_restored(restored, "The cell runs again from its first line."))
             return await run()
         except HostLostError as error:
             fruitless = fruitless + 1 if keeper.latest is base else 1
-            losses, base = losses + 1, keeper.latest
+            base = keeper.latest
             if fruitless >= MOST_FRUITLESS:
                 why = f"--resume gave up after {fruitless} losses with no save between them."
                 raise HostLostError(str(error), why) from None
