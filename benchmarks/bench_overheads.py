@@ -76,6 +76,18 @@ def main(notebook):
         )
     notebook.time("del data\n%tpu del data")
 
+    for shape in ("64, 16", "128, 128"):
+        notebook.time(
+            f"import numpy; leaves = [numpy.ones(({shape}), 'f4') for _ in range(1000)]\n"
+            "whole = numpy.concatenate(leaves)"
+        )
+        pushes = alternate(
+            11,
+            tree=lambda: notebook.time("%tpu_push leaves --sharding w.sharding"),
+            array=lambda: notebook.time("%tpu_push whole --sharding w.sharding"),
+        )
+        print(f"Pushing 1,000 leaves of {shape}, sharded, in seconds: {pushes}", flush=True)
+
     processes = {
         "driver": driver,
         "host": psutil.Process(

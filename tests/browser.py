@@ -15,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.helpers import eventually, free_port
 
 TOKEN = "test-token"
+NOT_FOUND = "Failed to load resource: the server responded with a status of 404 (Not Found)"
 expect.set_options(timeout=45_000)
 
 
@@ -100,6 +101,16 @@ class NotebookPage:
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",
             timeout=90_000,
+        )
+
+    def reload(self):
+        """Jupyter logs an error for each widget and path that has gone."""
+        self.page.reload()
+        self._errors_on_loading |= {"Error: widget model not found", NOT_FOUND}
+
+    def kernel_status(self):
+        return self.page.evaluate(
+            "jupyterapp.shell.currentWidget.sessionContext.session.kernel.status"
         )
 
     def command(self, name, **arguments):

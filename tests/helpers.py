@@ -115,8 +115,16 @@ class Notebook:
         self.start(code)
         return self.finish()
 
-    def start(self, code):
-        self._id = self.client.execute(code, stop_on_error=False, allow_stdin=False)
+    def converse(self, code, answers):
+        """Answers each prompt in turn. None presses Stop."""
+        self.start(code, allow_stdin=True)
+        for answer in answers:
+            self.client.get_stdin_msg(timeout=60)
+            self.stop() if answer is None else self.client.input(answer)
+        return self.finish()
+
+    def start(self, code, allow_stdin=False):
+        self._id = self.client.execute(code, stop_on_error=False, allow_stdin=allow_stdin)
         self._cell, self._clear_next = CellOutput(), False
         return self._id
 

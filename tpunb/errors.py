@@ -19,6 +19,8 @@ class TpunbError(Exception):
             print(error)
     """
 
+    remote: Any = None  # the slice or driver whose cell a notebook was running
+
     def __init__(self, cause: str, *details: str) -> None:
         super().__init__("\n".join([cause, *(_indent(detail) for detail in details if detail)]))
 

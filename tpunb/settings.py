@@ -16,6 +16,10 @@ def default_target() -> str:
     return os.environ.get("TPUNB_CLUSTER", "").strip() or "local"
 
 
+def shown_hosts() -> str:
+    return os.environ.get("TPUNB_SHOW", "").strip() or "all"
+
+
 def state_dir() -> Path:
     """The user's private folder for slice secrets and the emulator's records."""
     folder = Path(os.environ.get("TPUNB_HOME") or platformdirs.user_state_dir("tpunb"))

@@ -1,7 +1,9 @@
 import { ICellModel } from "@jupyterlab/cells";
 import { Notebook, NotebookActions } from "@jupyterlab/notebook";
 
-const SLICE_MAGIC = /^\s*%%tpu(?:[ \t].*)?(?:\n|$)/;
+const OUR_MAGIC = /^\s*%%(tpu\w*|local)(?:[ \t].*)?(?:\n|$)/;
+// In a cell's metadata: the first line that it had on the other side, with its options.
+const OTHER_LINE = "tpunb_toggled_from";
 const RUNS_ON_SLICE = /^\s*%%tpu(?:_profile)?(?:\s|$)/;
 
 export function markSliceCells(notebook: Notebook): void {
@@ -17,8 +19,8 @@ export function markSliceCells(notebook: Notebook): void {
   mark();
 }
 
-export function isSliceCell(model: ICellModel): boolean {
-  return SLICE_MAGIC.test(model.sharedModel.getSource());
+function isRemote(model: ICellModel): boolean {
+  return OUR_MAGIC.exec(model.sharedModel.getSource())?.[1].startsWith("tpu") ?? false;
 }
 
 /** Makes the selected code cells all slice cells, or all plain ones. */
@@ -26,11 +28,14 @@ export function toggleSliceCells(notebook: Notebook): void {
   const models = notebook.widgets
     .filter((cell) => notebook.isSelectedOrActive(cell) && cell.model.type === "code")
     .map((cell) => cell.model);
-  const makePlain = models.every(isSliceCell);
-  for (const { sharedModel } of models) {
-    const line = SLICE_MAGIC.exec(sharedModel.getSource())?.[0];
-    if (line && makePlain) sharedModel.updateSource(0, line.length, "");
-    else if (!line) sharedModel.updateSource(0, 0, "%%tpu\n");
+  const makePlain = models.every(isRemote);
+  for (const model of models.filter((model) => isRemote(model) === makePlain)) {
+    const line = OUR_MAGIC.exec(model.sharedModel.getSource())?.[0] ?? "";
+    const [usual, other] = [makePlain ? "" : "%%tpu\n", String(model.getMetadata(OTHER_LINE))];
+    const fits = OUR_MAGIC.exec(other)?.[1].startsWith("tpu") === !makePlain;
+    model.sharedModel.updateSource(0, line.length, fits ? other : usual);
+    if (["", "%%tpu"].includes(line.trim())) model.deleteMetadata(OTHER_LINE);
+    else model.setMetadata(OTHER_LINE, `${line.trim()}\n`);
   }
 }
 

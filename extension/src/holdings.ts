@@ -40,6 +40,8 @@ export class Holdings {
       }
       if (is_expiring) {
         const text = `The slice ${name} is idle, and will be released in ${duration(idle_left_s)}.${store ? " Its variables are saved first." : ""}`;
+        const shown = this.warnings.get(`${id} idle`);
+        if (shown) Notification.update({ id: shown, message: text });
         due.set(`${id} idle`, () => Notification.warning(text, offer("Keep it", "extend")));
       }
     }

@@ -72,7 +72,10 @@ def test_a_look_between_a_records_saving_and_its_jobs_start_loses_nothing(lab, m
 def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):
     with chromium() as browser:
         notebook = NotebookPage(
-            browser, *lab, "train.ipynb", ["", "pid = __import__('os').getpid()\nwhile True: pass"]
+            browser,
+            *lab,
+            "train.ipynb",
+            ["", "pid = __import__('os').getpid()\nwhile True: pass", "%%tpu_profile -i a\n1"],
         )
         page, seen = notebook.page, []
         page.on("response", lambda response: "/tpunb/" in response.url and seen.append(response))
@@ -86,6 +89,10 @@ def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):
         notebook.run(0)
         expect(sidebar).to_contain_text(re.compile("2x2 v5e.*ready.*train.ipynb.*Chip-hours"))
 
+        notebook.cell(2).locator(".cm-content").click()
+        for source in ("1", "%%tpu_profile -i a\n1"):
+            page.keyboard.press("Alt+Shift+T")
+            assert notebook.save().cells[2].source == source
         notebook.cell(1).locator(".cm-content").click()
         page.keyboard.press("Alt+Shift+T")
         expect(notebook.cell(1)).to_have_class(re.compile("tpunb-slice-cell"))
@@ -94,6 +101,12 @@ def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):
             re.compile(r"2x2 v5e · running · Process CPU ([3-9]\d|1\d\d)%")
         )
         assert not any("plotly" in response.url for response in seen)
+        page.evaluate("jupyterapp.shell.currentWidget.context.rename('final.ipynb')")
+        expect(sidebar).to_contain_text("final.ipynb")
+        expect(page.locator(".tpunb-status")).to_contain_text("2x2 v5e")
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        notebook.run(0)
+        expect(notebook.cell(0)).to_contain_text("is still running")
         notebook.shut_down_kernel()
         sidebar.get_by_title("Open the monitor").click()
         lines = page.locator(".tpunb-lab .scatterlayer .trace")
@@ -107,15 +120,23 @@ def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):
             )
         ):
             sidebar.get_by_role("button", name="Extend 1 h").click()
-            page.get_by_role("tab", name="train.ipynb").click()
+            page.get_by_role("tab", name="final.ipynb").click()
         expect(sidebar).to_contain_text(re.compile("Idle time left(1 h 59|2 h)"))
-        page.reload()
+        notebook.reload()
         expect(lines).to_have_count(4)
 
         with tpunb.connect("local") as cluster:
-            held = cluster.reserve("2x2 v5e", name=record.name, idle="24s")
-            expect(page.locator(".jp-toast-message")).to_contain_text("will be released")
+            held = cluster.reserve("2x2 v5e", name=record.name, idle="20s")
+            page.wait_for_timeout(6000)
+            assert held.status().idle_left_s > 15  # a busy CPU is not idle
+            held.rejoin()[0].stop()
+            toast = page.locator(".jp-toast-message")
+            expect(toast).to_contain_text("will be released")
+            expect(toast).not_to_have_text(toast.inner_text())
             held.extend("1h")
+            assert (
+                cluster.reserve("2x2 v5e", name=record.name, idle="20s").status().idle_left_s > 3000
+            )
             psutil.Process(held.pull("pid")).kill()
         expect(page.locator(".jp-toast-message", has_text="host")).to_contain_text("lost")
         sidebar.get_by_role("button", name="Release").click()

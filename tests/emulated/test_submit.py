@@ -11,6 +11,9 @@ if jax.process_index() == 1 and not os.path.exists(marker):
     open(marker, "w").close()
     os.kill(os.getpid(), 9)
 print(jax.device_count(), helper.WORD)
+os.mkdir("out")
+for name, text in (("same", "a"), ("own", str(jax.process_index()))):
+    open(f"out/{name}", "w").write(text)
 sys.exit(3)
 """
 
@@ -22,14 +25,32 @@ def in_a_project(tmp_path, monkeypatch):
     assert tpunb.connect("local").holdings() == []
 
 
-def test_a_script_is_retried_after_a_lost_host_and_gives_its_exit_code(tmp_path):
+def test_a_script_is_retried_after_a_lost_host_and_gives_its_exit_code_and_files(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "helper.py").write_text("WORD = 'shipped'")
     done = tpunb_command(
-        "submit", "2x2x2:v4", "train.py", "--retries", "1", "--", str(tmp_path / "died")
+        "submit",
+        "2x2x2:v4",
+        "train.py",
+        "--retries",
+        "1",
+        "--fetch",
+        "out",
+        "--fetch",
+        "none",
+        "--to",
+        "got",
+        "--",
+        str(tmp_path / "died"),
     )
     assert done.returncode == 3, done.stdout + done.stderr
     assert done.stdout.partition("Starting again")[2].count("8 shipped\n") == 1
+    got = {
+        str(path.relative_to(tmp_path / "got")): path.read_text()
+        for path in tmp_path.glob("got/**/out/*")
+    }
+    assert got == {"out/same": "a", "host-0/out/own": "0", "host-1/out/own": "1"}
+    assert "none was not fetched" in done.stdout
 
 
 def test_a_detached_notebook_is_fetched_later(tmp_path):

@@ -10,8 +10,8 @@ from tests.browser import NotebookPage, chromium, jupyter_server
 from tests.helpers import eventually
 
 LOAD = """%%tpu
-import jax, os
-while jax.process_index() == 1 and not os.path.exists("{gate}"): sum(range(10**6))"""
+import jax
+while jax.process_index() == 1: sum(range(10**6))"""
 POLLERS = "import threading; sum(t.name == 'tpunb-widget' for t in threading.enumerate())"
 
 
@@ -32,9 +32,8 @@ def pick(picker, chip, topology):
 
 
 @pytest.mark.parametrize("app", ["lab/tree", "notebooks"])
-def test_pick_reserve_and_see_one_host_light_up_during_a_cell(open_notebook, app, tmp_path):
-    gate = tmp_path / "gate"
-    cells = ["%load_ext tpunb\n%tpu_slice --idle 2h", "%tpu_monitor", LOAD.format(gate=gate)]
+def test_pick_reserve_and_see_one_host_light_up_during_a_cell(open_notebook, app):
+    cells = ["%load_ext tpunb\n%tpu_slice --idle 2h", "%tpu_monitor", LOAD]
     notebook = open_notebook(f"{app[:3]}.ipynb", cells, app)
     page = notebook.page
     notebook.run(0)
@@ -67,22 +66,35 @@ def test_pick_reserve_and_see_one_host_light_up_during_a_cell(open_notebook, app
     monitor.get_by_role("radio", name="Live arrays").click()
     expect(busy).to_contain_text("B")
     expect(notebook.cell(2).locator(".jp-InputPrompt")).to_have_text("[*]:")
-    gate.touch()
-    notebook.wait_until_idle()
 
     expect(page.locator(".jp-RenderedSVG")).to_be_hidden()
-    assert "Process CPU" in notebook.save().cells[1].outputs[1].data["image/svg+xml"]
-    assert notebook.path.stat().st_size < 50_000
     assert notebook.problems == []
-    page.reload()
+    notebook.save()
+    page.reload()  # the cell still runs, here and below
     expect(lines).to_have_count(8)
+    expect(picker.locator(".tpunb-card")).to_contain_text("running")
+    assert notebook.kernel_status() == "busy"
 
+    def saved_picture():
+        return notebook.save().cells[1].outputs[1].data["image/svg+xml"]
+
+    if app == "lab/tree":
+        first = saved_picture()
+        eventually(lambda: (now := saved_picture()) != first and "Process CPU" in now)
+
+    expect(page.get_by_text("that click did nothing").first).to_be_hidden()
     button(picker, "Release").click()
     button(picker, "Yes, release").click()
     expect(monitor).to_contain_text("no longer held: it was released")
     expect(picker.locator(".tpunb-card")).to_contain_text("released")
     assert notebook.problems == []
+    notebook.save()
+    assert notebook.path.stat().st_size < 50_000
     notebook.shut_down_kernel()
+    page.reload()
+    expect(page.locator(".jp-RenderedSVG")).to_be_visible()
+    expect(page.locator("pre.tpunb-still")).to_be_visible()
+    expect(page.get_by_text("model not found").first).to_be_hidden()
     page.close()
 
 
@@ -90,9 +102,10 @@ def test_finding_cancelling_errors_and_closing(open_notebook):
     cells = [
         "%load_ext tpunb\n%tpu_connect",
         "%tpu_slice",
-        "%tpu_slice 1x1 v5e",
+        "%tpu_slice 1x1 v5e --name rest",
         "%tpu_monitor",
         POLLERS,
+        "%%tpu\nkept = 7\nprint('on')\nwhile True: __import__('time').sleep(0.05)",
     ]
     notebook = open_notebook("rest.ipynb", cells)
     page = notebook.page
@@ -128,18 +141,20 @@ def test_finding_cancelling_errors_and_closing(open_notebook):
     assert tpunb.connect("local").holdings() == []
 
     notebook.run(2)
-    expect(picker.locator('[data-key="1x1"]')).to_have_attribute(
-        "title", re.compile("Held by .*rest")
-    )
-    picker.get_by_label("Slices").fill("2")
-    expect(picker.locator("code")).to_have_text("%tpu_slice 1x1 v5e --slices 2")
-    button(picker, "Reserve").click()
-    expect(picker.get_by_role("alert")).to_contain_text("is held already")
+    expect(picker.locator(".tpunb-card")).to_contain_text("ready")
+    expect(picker).not_to_contain_text("Nothing is held")
+    expect(picker.locator("code")).to_have_text("%tpu_slice 1x1 v5e --name rest")
 
     notebook.run(3)
+    notebook.start(5)
+    expect(notebook.cell(5).locator(".jp-OutputArea")).to_contain_text("on")
     button(page.locator(".tpunb-monitor"), "Close").click()
     expect(page.locator(".jp-RenderedSVG")).to_be_visible()
     card = page.locator(".tpunb-held")
+    expect(notebook.cell(5).locator(".jp-InputPrompt")).to_have_text("[*]:")
+    button(card, "Restart").click()
+    button(card, "Yes, restart").click()
+    expect(card).to_contain_text("Kept 1 variable: kept")
     button(card, "Release").click()
     button(card, "Yes, release").click()
     expect(card).to_contain_text("released")

@@ -17,7 +17,7 @@ from tpunb.client.cells import RunningCell
 from tpunb.client.notebook.arguments import PARSERS
 from tpunb.magics import commands
 
-FOR_THE_MAGICS = {"ask", "relay_comms", "rejoin", "read_metrics", "follow_in_background", "catch_up"}  # fmt: skip
+FOR_THE_MAGICS = {"ask", "relay_comms", "rejoin", "read_metrics", "follow_in_background", "catch_up", "prepare", "launch", "finish"}  # fmt: skip
 
 PUBLIC = {name: getattr(module, name) for module in (tpunb, libraries) for name in module.__all__}
 for owner in [*filter(inspect.isclass, PUBLIC.values()), RunningCell]:

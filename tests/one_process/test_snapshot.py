@@ -105,3 +105,22 @@ def test_a_frozen_kernel_is_reported_and_a_snapshot_outlives_its_actor():
             assert await host.run("print(kept)") == "7\n"
 
     asyncio.run(check())
+
+
+def test_settings_and_a_jitted_functions_attributes_are_kept():
+    async def check():
+        async with lone_host() as host:
+            await host.run(
+                "import jax, logging, warnings, numpy as np\n"
+                "logging.basicConfig(level='INFO', format='> %(message)s')\n"
+                "np.set_printoptions(precision=2); warnings.filterwarnings('ignore', 'noise')\n"
+                "@jax.jit\ndef f(a):\n    'Adds one.'\n    return a + 1\nf.calls = 3"
+            )
+            assert await host.restart() == {}
+            said = await host.run(
+                "warnings.warn('noise'); print(np.ones(1) / 3, f.__name__, f.__doc__, f.calls, f.lower(1).compile()(1))\n"
+                "logging.info('kept')"
+            )
+            assert said == "[0.33] f Adds one. 3 2\n> kept\n"
+
+    asyncio.run(check())

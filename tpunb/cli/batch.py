@@ -9,8 +9,20 @@ from typing import Any
 import click
 
 import tpunb
+from tpunb._util.units import plural
 from tpunb.cli.clusters import cluster_options, given
 from tpunb.errors import TpunbError
+
+
+def _file_options(command: Any) -> Any:
+    to = click.option(
+        "--to",
+        default=".",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="For fetched files.",
+    )
+    overwrite = click.option("--overwrite", is_flag=True, help="Replace files there that differ.")
+    return to(overwrite(command))
 
 
 @click.command()
@@ -27,6 +39,9 @@ from tpunb.errors import TpunbError
 @click.option("--retries", type=click.IntRange(0, 100), default=0, help="After a lost host.")
 @click.option("--store", help="Where to save. By default the cluster's bucket, with --retries.")
 @click.option("--autosave", help="How often to save. By default 10m, with a store.")
+@click.option("--exclude", multiple=True, help="A pattern to leave out of the script's folder.")
+@click.option("--fetch", multiple=True, help="A file, folder or glob to bring back from the hosts.")
+@_file_options
 @click.option("--detach", is_flag=True, help="Print the job's id and return.")
 @click.option(
     "--output", type=click.Path(dir_okay=False, path_type=Path), help="The executed notebook."
@@ -43,6 +58,11 @@ def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -
     cluster, slices, detach, output, rayjob = map(
         options.pop, ("cluster", "slices", "detach", "output", "rayjob")
     )
+    fetch, exclude, to, overwrite = map(options.pop, ("fetch", "exclude", "to", "overwrite"))
+    if fetch and rayjob:
+        raise click.UsageError(
+            "A RayJob's cluster goes with it, so nothing can be fetched. Write to a bucket."
+        )
     check_slice_count(slices)
     reserve = reserve_request(*map(options.pop, ("wait", "idle", "env", "pip", "guard")))
     retries, store, autosave = map(options.pop, ("retries", "store", "autosave"))
@@ -57,6 +77,8 @@ def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -
         retries,
         lambda text: click.echo(f"tpunb: {text}", err=True),
         keep,
+        fetch,
+        exclude,
     )
     if not target:
         click.echo(submission.as_rayjob(**given(options)), nl=False)
@@ -68,7 +90,7 @@ def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -
     if detach:
         click.echo(job_id)
     else:
-        _follow_job(cluster, job_id, output)
+        _follow_job(cluster, job_id, output, to, overwrite)
 
 
 @click.command()
@@ -77,12 +99,17 @@ def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -
 @click.option(
     "--output", type=click.Path(dir_okay=False, path_type=Path), help="The executed notebook."
 )
-def result(job_id: str, cluster: str | None, output: Path | None) -> None:
-    """Follow a submitted job to its end, save its notebook, and exit with its code."""
-    _follow_job(cluster, job_id.strip(), output)
+@_file_options
+def result(
+    job_id: str, cluster: str | None, output: Path | None, to: Path, overwrite: bool
+) -> None:
+    """Follow a submitted job to its end, save its notebook and files, and exit with its code."""
+    _follow_job(cluster, job_id.strip(), output, to, overwrite)
 
 
-def _follow_job(cluster: str | None, job_id: str, output: Path | None) -> None:
+def _follow_job(
+    cluster: str | None, job_id: str, output: Path | None, to: Path, overwrite: bool
+) -> None:
     from tpunb.client.batch import submission
     from tpunb.clusters.resolve import resolve_target
 
@@ -98,4 +125,13 @@ def _follow_job(cluster: str | None, job_id: str, output: Path | None) -> None:
         ) from None
     if saved := submission.save_notebook(outcome, output):
         click.echo(f"Saved {saved}.", err=True)
+    if outcome.files:
+        try:
+            files = submission.fetch_files(resolve_target(cluster), outcome.files, to, overwrite)
+        except TpunbError as error:
+            raise TpunbError(
+                str(error), f"The head keeps the files for: tpunb result {job_id}"
+            ) from None
+        said = f"Fetched {plural(len(files), 'file')} into {to}."
+        click.echo(said if files else "Its files were fetched already, or have expired.", err=True)
     sys.exit(outcome.exit_code)

@@ -34,12 +34,13 @@ class RunningCell:
 
     def __init__(self, connection: Connection, call: Call, request: m.Run) -> None:
         self._connection, self._call, self._request = connection, call, request
-        self._collector = Collector()
+        self.collector = Collector()
         self._reader: threading.Thread | None = None
         self._is_sent = False
         self._stop: Call | None = None
         self._stopped_at = math.inf
         self.on_output: OnOutput | None = None
+        self.on_question: Callable[[m.Question], str] | None = None
 
     @property
     def done(self) -> bool:
@@ -49,7 +50,7 @@ class RunningCell:
     @property
     def overflow_path(self) -> str | None:
         """Once it has ended: the file on the Ray head with output past the limit, if any."""
-        return self._collector.overflow_path
+        return self.collector.overflow_path
 
     def follow_in_background(self, on_end: OnEnd = lambda _: None) -> None:
         """`on_output` and `on_end` are then called from another thread."""
@@ -121,6 +122,8 @@ class RunningCell:
 
     def _send(self) -> None:
         if not self._is_sent:
+            if self._request.watching and self.on_output:
+                self._connection.take_afterwords(self._call.id, self.on_output)
             self._connection.send(self._call)
             self._is_sent = True
 
@@ -140,9 +143,13 @@ class RunningCell:
 
     def _take(self, event: m.Output | m.Stage | None) -> None:
         if isinstance(event, m.Output):
-            self._collector.add(event.pieces)
+            self.collector.add(event.pieces)
             if self.on_output:
                 self.on_output(event.pieces)
+            if isinstance(asked := event.pieces[-1], m.Question) and self.on_question:
+                text = self.on_question(asked)
+                answer = m.Respond(request=self._call.id, question=asked.number, text=text)
+                self._connection.send(Call(answer))
 
     def _finish(self) -> CellResult:
         if not self._call.is_settled:
@@ -152,7 +159,7 @@ class RunningCell:
     def _outcome(self) -> CellResult:
         finished = self._call.reply()
         assert isinstance(finished, m.Finished)
-        result = self._collector.result(finished)
+        result = self.collector.result(finished)
         # If it ended before the Stop arrived, Run All must still stop.
         if finished.stopped_by == "interrupt" or (self._stop and not finished.stopped_by):
             raise stopped(_describe_stop("Stopped", finished))

@@ -18,6 +18,7 @@ from tpunb.client.connection import SecretRefused
 from tpunb.client.driver import Driver
 from tpunb.client.remote import Remote
 from tpunb.client.reserving import job, registry
+from tpunb.client.reserving.local_records import describe_notebook
 from tpunb.client.reserving.names import default_driver_name, slice_name, slug
 from tpunb.client.reserving.offers import Offer, find_offers
 from tpunb.client.reserving.options import (
@@ -29,6 +30,7 @@ from tpunb.client.reserving.options import (
 )
 from tpunb.client.reserving.ownership import check_owner
 from tpunb.client.reserving.registry import SliceRecord
+from tpunb.client.reserving.renames import this_notebook
 from tpunb.client.reserving.scaling import undo_growth
 from tpunb.client.saves import asleep, records
 from tpunb.client.saves.records import SessionRecord
@@ -36,6 +38,7 @@ from tpunb.client.saves.resize import move_session
 from tpunb.client.saves.saving import Meshes, Names, load_request
 from tpunb.client.slice import Slice
 from tpunb.client.stages import print_long_waits
+from tpunb.client.transfer.requirements import names_local_files
 from tpunb.clusters.resolve import resolve_target
 from tpunb.clusters.slice_jobs import SliceJob, live_slice_jobs
 from tpunb.clusters.target import OnStage, Target
@@ -128,6 +131,7 @@ class Cluster:
         env: Env = (),
         pip: Iterable[str] | str = (),
         sync: Iterable[str] | str = (),
+        exclude: Iterable[str] | str | None = None,
         force: bool = False,
         guard: str | None = None,
         store: str | os.PathLike[str] | None = None,
@@ -152,6 +156,7 @@ class Cluster:
                 name forwards this process's value.
             pip: Packages to install, as for `Slice.pip`.
             sync: Folders or files to ship, as for `Slice.sync`.
+            exclude: Patterns to leave out of those.
             force: Take over a slice of that name even if it is another owner's.
             guard: `agree`, the default, has hosts agree before each launch that communicates.
                 `detect` only compares them afterwards, which suits very short steps.
@@ -181,6 +186,10 @@ class Cluster:
         request = reserve_request(wait, idle, env, pip, guard)
         keep, wake = keep_request(self._target, store, autosave), load_request(None, mesh, without)
         keep.is_fresh = fresh
+        paths = [sync] if isinstance(sync, str | os.PathLike) else list(sync)
+        # A project or a wheel can be installed only once it is there.
+        local = request.install if paths and names_local_files(request.install) else None
+        request.install = None if local else request.install
         is_quiet, on_stage = on_stage is None, on_stage or print_long_waits()
         new: SliceRecord | None = None
         try:
@@ -201,8 +210,11 @@ class Cluster:
                     raise
                 check_owner(found, force, "take it over")
                 held = self._attach_and_reserve(self._take_over(found, on_stage), request, on_stage)
-            for path in [sync] if isinstance(sync, str | os.PathLike) else sync:
-                held.sync(path)
+            for path in paths:
+                on_stage("Syncing", os.fspath(path))
+                held.sync(path, exclude=exclude)
+            if local:
+                held._install(local, on_stage)
         except BaseException as error:
             outcome = self._abandon(new) if new else ""
             if isinstance(error, KeyboardInterrupt):
@@ -532,9 +544,13 @@ class Cluster:
         return held
 
     def _abandon(self, record: SliceRecord) -> str:
-        with contextlib.suppress(TpunbError):
+        try:
             self._end(record)
             return "Nothing is held."
+        except KeyboardInterrupt:
+            return f"It may still be held. Make sure with: %tpu_release {record.name}"
+        except TpunbError:
+            pass
         return f"The cluster cannot be reached, and drops the request in {format_duration(AWAY_S)}."
 
     def _end(self, record: SliceRecord) -> None:
@@ -561,6 +577,7 @@ def check_same_shape(name: str, held: str, held_count: int, wanted: Shape, count
 
 def _new_record(target: str, name: str, shape: Shape | None, slices: int) -> SliceRecord:
     session = records.find(target, name)  # the sidebar wakes one on its notebook's behalf
+    place = session.notebook_fields() if session else {}
     return SliceRecord(
         target=target,
         name=name,
@@ -568,7 +585,7 @@ def _new_record(target: str, name: str, shape: Shape | None, slices: int) -> Sli
         secret=secrets.token_urlsafe(32),
         shape=str(shape or ""),
         slices=slices,
-        notebook=settings.notebook_path() or (session.notebook if session else None),
+        **(describe_notebook(notebook) if (notebook := this_notebook()) else place),
     )
 
 

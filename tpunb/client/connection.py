@@ -29,6 +29,7 @@ _RECONNECT_S = 60
 _HEARTBEAT_S = 20
 _TICK_S = 0.1
 _ACKNOWLEDGE_S = 0.1
+_REMEMBERED_CELLS = 200
 
 # Why the driver's job is over, or None if it lives or the cluster does not say.
 Diagnose = Callable[[], TpunbError | None]
@@ -113,6 +114,7 @@ class Connection:
         self._task: asyncio.Task[None] | None = None
         self._ws: aiohttp.ClientWebSocketResponse | None = None
         self._unacknowledged: dict[str, int] = {}  # the latest seq, by cell
+        self._afterwords: dict[str, Callable[[list[m.Piece]], None]] = {}
         self.ended: TpunbError | None = None
         self.on_ended: Callable[[str], None] = lambda reason: None
         self.on_comm: Callable[[m.Comm], None] = lambda event: None
@@ -131,6 +133,12 @@ class Connection:
 
     def ask(self, body: m.RequestBody, timeout_s: float = float("inf")) -> m.Reply:
         return self.send(Call(body)).reply(timeout_s)
+
+    def take_afterwords(self, request: str, show: Callable[[list[m.Piece]], None]) -> None:
+        """`show` gets what that cell's threads write after its end, on the I/O thread."""
+        self._afterwords[request] = show
+        if len(self._afterwords) > _REMEMBERED_CELLS:
+            del self._afterwords[next(iter(self._afterwords))]
 
     def acknowledge(self) -> None:
         asyncio.run_coroutine_threadsafe(self._acknowledge(0), io_loop()).result()
@@ -253,6 +261,10 @@ class Connection:
                 pass
             case m.Notice(text=text):
                 print(f"tpunb: The slice {self._record.name} {text}", file=sys.stderr, flush=True)
+            case m.Afterword(pieces=pieces):
+                if (show := self._afterwords.get(request := event.request or "")) and event.seq:
+                    show(pieces)
+                    self._outgoing.put_nowait(Call(m.Seen(request=request, seq=event.seq)))
             case m.Comm():
                 self.on_comm(event.body)
             case m.Stage():

@@ -105,8 +105,8 @@ class Driver(Remote):
         host, reachable = self._target.driver_routes(address, port or self._record.serve_port)[0]
         return f"http://{join_address(host, reachable)}/{route.lstrip('/')}"
 
-    def _await(self, cell: RunningCell) -> CellResult:
-        result = super()._await(cell)
+    def finish(self, cell: RunningCell) -> CellResult:
+        result = super().finish(cell)
         for port, _ in wire.find_serving(result.hosts[0].stdout):
             self._record.serve_port = port
             registry.update(self._record)

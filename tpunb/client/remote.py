@@ -21,9 +21,10 @@ from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.reserving.scaling import undo_growth
 from tpunb.client.results import CellResult
 from tpunb.client.stages import follow_stages, print_long_waits
-from tpunb.client.transfer.requirements import install_request
+from tpunb.client.transfer.requirements import install_request, on_the_hosts, without_hashes
 from tpunb.client.transfer.stream import OnProgress, Transfer
 from tpunb.client.transfer.sync import SyncedFolder, find_root, locate
+from tpunb.client.transfer.upload import upload_files
 from tpunb.clusters.slice_jobs import live_slice_jobs
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import CellError, ClusterError, SaveError, TpunbError, stopped
@@ -53,8 +54,8 @@ class Remote:
         self.caveat: str | None = None  # what its holder should be warned of
         self._overflow_path: str | None = None
         self._background: RunningCell | None = None
-        self._synced = {root: SyncedFolder(root, home) for root, home in record.synced.items()}
-        self._starts = 0
+        self._synced = record.synced_folders()
+        self._starts = self._revision = 0
         # Where this process's functions have their globals. The magics set the notebook's.
         self.side = Side(vars(sys.modules["__main__"]), "cloudpickle")
         self.on_progress: OnProgress | None = None  # of each transfer
@@ -123,9 +124,9 @@ class Remote:
             result = tpu_slice.run("import jax; print(jax.process_index())")
             print(result.hosts[2].stdout)  # 2
         """
-        cell = self._prepare(code, hosts, timeout, label, first_line, profile, resume)
+        cell = self.prepare(code, hosts, timeout, label, first_line, profile, resume)
         cell.on_output = on_output
-        return self._await(cell)
+        return self.finish(cell)
 
     def start(
         self,
@@ -156,9 +157,13 @@ class Remote:
             cell = tpu_slice.start("train()", timeout="2h")
             result = cell.wait()
         """
-        cell = self._background = self._prepare(
-            code, hosts, timeout, label, first_line, None, resume
+        return self.launch(
+            self.prepare(code, hosts, timeout, label, first_line, None, resume), follow
         )
+
+    def launch(self, cell: RunningCell, follow: Callable[[RunningCell], None]) -> RunningCell:
+        """For the magics: starts a cell from `prepare`."""
+        self._background = cell
         if self.status().state in m.REFUSING_STATES:
             self._background = None
             cell.wait()  # for the driver's own reason
@@ -177,7 +182,7 @@ class Remote:
         """
         self.rejoin()
         cell, self._background = self._background, None
-        return self._await(cell) if cell else None
+        return self.finish(cell) if cell else None
 
     def rejoin(self) -> tuple[RunningCell, m.LatestCell] | None:
         """A cell that this process is not following, and whose end no client has seen."""
@@ -206,13 +211,14 @@ class Remote:
         assert isinstance(reply, m.Stacks)
         return reply.by_host
 
-    def _await(self, cell: RunningCell) -> CellResult:
+    def finish(self, cell: RunningCell) -> CellResult:
+        """For the magics: runs a cell from `prepare` to its end."""
         try:
             return cell.wait()
         finally:
             self._overflow_path = cell.overflow_path or self._overflow_path
 
-    def _prepare(
+    def prepare(
         self,
         code: str,
         hosts: str | int | Iterable[int] | None,
@@ -221,7 +227,11 @@ class Remote:
         first_line: int,
         profile: str | None,
         resume: bool,
+        watching: m.Watching | None = None,
     ) -> RunningCell:
+        """For the magics: a cell that has yet to be sent."""
+        if watching and watching.show:
+            self._require(1, "show only some hosts")
         if (size := len(code.encode(errors="backslashreplace"))) > wire.MAX_CODE_BYTES:
             raise CellError(
                 f"The cell is {format_bytes(size)}, over the limit of "
@@ -244,6 +254,7 @@ class Remote:
             label=label,
             first_line=first_line,
             profile=profile,
+            watching=watching if watching and self._has(1) else None,
         )
         self._ship_changes()
         return RunningCell(self._control, Call(request), request)
@@ -314,13 +325,16 @@ class Remote:
         self.side.namespace.update(variables)  # what a pulled function reads, if it is missing
         return value
 
-    def sync(self, path: str | os.PathLike[str] = ".") -> int:
+    def sync(
+        self, path: str | os.PathLike[str] = ".", *, exclude: Iterable[str] | str | None = None
+    ) -> int:
         """Ships a folder or a file, and from now on its changes before each cell.
 
         The hosts can import its modules, and reload those that change. `.gitignore` is honoured.
 
         Args:
             path: The folder or file. By default the working folder.
+            exclude: Patterns to leave out, as in a `.gitignore`. By default those given last.
 
         Returns:
             How many files were sent.
@@ -328,7 +342,10 @@ class Remote:
         Example:
             tpu_slice.sync("src")
         """
-        folder = SyncedFolder(find_root(path), Path.cwd())
+        root = find_root(path)
+        if exclude is None:
+            exclude = self._synced[root].exclude if root in self._synced else ()
+        folder = SyncedFolder(root, Path.cwd(), [exclude] if isinstance(exclude, str) else exclude)
         sent = folder.ship_changes(self._transfer)
         self._synced[folder.root] = folder
         self._remember_synced()
@@ -351,6 +368,24 @@ class Remote:
         for root in self.synced if path is None else [locate(path)]:
             self._synced.pop(root, None)
         self._remember_synced()
+
+    def upload(self, path: str | os.PathLike[str], to: str | None = None) -> list[str]:
+        """Copies a file or a folder of data to every host's disk, once, whatever its size.
+
+        Args:
+            path: The file or folder here.
+            to: The folder on the hosts to put it in. By default one below the working folder keeps
+                its relative path, and any other goes at the top.
+
+        Returns:
+            Each file's path on the hosts.
+
+        Example:
+            tpu_slice.upload("data/train.npy")
+        """
+        self._require(1, "take uploads")
+        with self._transfer() as transfer:
+            return upload_files(transfer, locate(path), to)
 
     def fetch(
         self,
@@ -387,8 +422,8 @@ class Remote:
         """Installs packages on every host, or on none, into a folder that goes with the slice.
 
         Args:
-            *arguments: The words after `pip install`: packages, `-r FILE` for a file here, index
-                options, `--upgrade` and `--no-deps`.
+            *arguments: The words after `pip install`: packages and pip's options. A file that
+                `-r` or `-c` names is one here, and a project or a wheel must be synced.
             on_stage: Follows progress, as for `Cluster.reserve`.
 
         Returns:
@@ -398,10 +433,16 @@ class Remote:
         Example:
             tpu_slice.pip("optax", "einops>=0.8").pins
         """
-        call = Call(install_request(arguments))
+        return self._install(install_request(arguments), on_stage or print_long_waits())
+
+    def _install(self, request: m.Install, on_stage: OnStage) -> m.Installed:
+        request = on_the_hosts(request, self._synced.values())
+        if request.constraints or any(line.startswith("-e") for line in request.requirements):
+            self._require(1, "take constraints or editable projects")
+        call = Call(request if self._has(1) else without_hashes(request))
         self._ship_changes()
         try:
-            return follow_stages(self._control.send(call), on_stage or print_long_waits())
+            return follow_stages(self._control.send(call), on_stage)
         except KeyboardInterrupt:
             self._control.ask(m.Interrupt(request=call.id), ANSWER_S)
             raise stopped("Stopped. Nothing was installed.") from None
@@ -536,7 +577,11 @@ class Remote:
         Example:
             tpu_slice.extend("2h")
         """
-        limit_s = min(MAX_DURATION_S, self.status().idle_limit_s + parse_duration(by, "by"))
+        by_s = parse_duration(by, "by")
+        if self._has(1):
+            self._control.ask(m.Extend(by_s=by_s), ANSWER_S)
+            return
+        limit_s = min(MAX_DURATION_S, self.status().idle_limit_s + by_s)
         self._control.ask(m.Reserve(wait_s=0, idle_s=limit_s), ANSWER_S)
 
     def detach(self) -> None:
@@ -550,6 +595,16 @@ class Remote:
 
     def _follow(self, request: m.Reserve, on_stage: OnStage) -> None:
         self._note(follow_stages(self._control.send(Call(request)), self._watching(on_stage)))
+
+    def _has(self, revision: int) -> bool:
+        return bool(self.hosts) and self._revision >= revision
+
+    def _require(self, revision: int, ability: str) -> None:
+        if self.hosts and not self._has(revision):
+            raise TpunbError(
+                f"This slice was reserved by an earlier tpunb, which cannot {ability}.",
+                "Hibernate it or pull what you need, and reserve it again.",
+            )
 
     def _keeping(self) -> m.Keeping:
         if (keeping := self.status().keeping) is None:
@@ -566,7 +621,7 @@ class Remote:
         if status.starts != self._starts:
             for folder in self._synced.values():
                 folder.forget()
-        self._hosts, self._starts = status.hosts, status.starts
+        self._hosts, self._starts, self._revision = status.hosts, status.starts, status.revision
 
     def _push(self, values: dict[str, Any], **how: Any) -> None:
         from tpunb.client.transfer.push import push_variables
@@ -581,7 +636,7 @@ class Remote:
 
     def _remember_synced(self) -> None:
         """Or the hosts would go on with old code after a restart of the notebook's kernel."""
-        self._record.synced = {root: folder.home for root, folder in self._synced.items()}
+        self._record.note_synced(self._synced.values())
         registry.update(self._record)
 
     def _transfer(self) -> Transfer:

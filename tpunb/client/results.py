@@ -53,6 +53,11 @@ class CellResult:
     hosts: dict[int, HostResult]
     overflow_path: str | None = None  # on the Ray head
 
+    @property
+    def errors(self) -> list[m.Raised]:
+        """Each distinct error, with the `hosts` that raised it."""
+        return list({id(h.error): h.error for h in self.hosts.values() if h.error}.values())
+
 
 class PerHost(dict[int, Any]):
     """A pulled value that differs between hosts, or that only some have, as a dict by host.
@@ -75,7 +80,7 @@ class Collector:
     """Keeps what the notebook would show: after `clear_output`, only what follows."""
 
     def __init__(self) -> None:
-        self._pieces: list[m.Text | m.Display] = []
+        self._by_host: dict[int, list[m.Text | m.Display]] = {}
         self._updates: dict[tuple[str | None, int], m.Display] = {}
         self.overflow_path: str | None = None
 
@@ -83,27 +88,39 @@ class Collector:
         for piece in pieces:
             match piece:
                 case m.Clear():
-                    self._pieces.clear()
+                    self._by_host.clear()
                     self._updates.clear()
                 case m.Display(kind="update"):
                     self._updates.update({(piece.display_id, host): piece for host in piece.hosts})
                 case m.Text() | m.Display():
-                    self._pieces.append(piece)
+                    for host in piece.hosts:
+                        self._by_host.setdefault(host, []).append(piece)
+
+    def pieces_of(self, host: int) -> list[m.Text | m.Display]:
+        """All that this host wrote, as it wrote it."""
+        own: list[m.Text | m.Display] = []
+        for piece in self._by_host.get(host, ()):
+            if isinstance(piece, m.Text):
+                text = piece.variants.get(host, piece.text)
+                own.append(m.Text.model_construct(hosts=[host], stream=piece.stream, text=text))
+            else:
+                latest = self._updates.get((piece.display_id, host), piece)
+                bundle = latest.variants.get(host, latest.bundle)
+                own.append(m.Display.model_construct(hosts=[host], kind=piece.kind, bundle=bundle))
+        return own
 
     def result(self, finished: m.Finished) -> CellResult:
         self.overflow_path = finished.overflow_path
         hosts = {host: HostResult() for host in finished.hosts}
         texts: dict[tuple[int, str], list[str]] = {}
-        for piece in self._pieces:
-            for host in piece.hosts:
+        for host, own in hosts.items():
+            for piece in self.pieces_of(host):
                 if isinstance(piece, m.Text):
                     texts.setdefault((host, piece.stream), []).append(piece.text)
-                    continue
-                data = json.loads(self._updates.get((piece.display_id, host), piece).bundle)["data"]
-                if piece.kind == "result":
-                    hosts[host].value = data.get("text/plain")
+                elif piece.kind == "result":
+                    own.value = json.loads(piece.bundle)["data"].get("text/plain")
                 else:
-                    hosts[host].displays.append(data)
+                    own.displays.append(json.loads(piece.bundle)["data"])
         for (host, stream), parts in texts.items():
             setattr(hosts[host], stream, "".join(parts))
         for error in finished.errors:

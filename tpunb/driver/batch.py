@@ -15,6 +15,7 @@ from typing import Any
 import ray
 
 from tpunb._util.hostsets import host_label, label_lines
+from tpunb.driver import job_files
 from tpunb.driver.placement.reservation import Demand, Reservation
 from tpunb.driver.placement.slice_actors import SliceActors
 from tpunb.driver.saves.unattended import RESUMABLE_AUTOSAVE_S
@@ -179,12 +180,14 @@ async def main(plan: batch.Plan) -> None:
         signal.SIGTERM, job.session.end_soon, "its job was stopped"
     )
     holding = asyncio.create_task(job.session.run_until_ended(lambda: 1))
-    code = await job.run()
+    code, files = await job.run(), None
+    if plan.fetch and (host_count := len(job.session.kernels.hosts.by_index)):
+        files = await job_files.collect(job.session.relay, plan.fetch, host_count)
     job.session.end_soon("the job is over")
     await holding
     print(
         batch.result_line(
-            batch.Result(exit_code=code, notebook=plan.notebook, outputs=job.outputs)
+            batch.Result(exit_code=code, notebook=plan.notebook, outputs=job.outputs, files=files)
         ),
         flush=True,
     )

@@ -23,7 +23,7 @@ class Journal:
         self._closed = False
         self._grown = asyncio.Event()
 
-    def publish(self, request: str | None, body: EventBody) -> None:
+    def publish(self, request: str | None, body: EventBody) -> int:
         data = wire.encode(Event(seq=self.next_seq, request=request, body=body))
         self._events[self.next_seq] = data
         self._requests.append(request)
@@ -34,6 +34,7 @@ class Journal:
             self._requests.popleft()
             self._oldest += 1
         self._grown.set()
+        return self.next_seq - 1
 
     def holds(self, request: str) -> bool:
         return request in self._requests

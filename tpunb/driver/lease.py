@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tpunb._util.units import format_duration
+from tpunb._util.units import MAX_DURATION_S, format_duration
 from tpunb.protocol import AWAY_S
 
 DEFAULT_IDLE_S = 3600.0
@@ -21,10 +21,20 @@ class Lease:
     last_activity: float = 0.0
     idle_limit_s: float = DEFAULT_IDLE_S
     is_limit_given: bool = False
+    asked_limit_s: float | None = None
     has_warned: bool = False
 
     def note_client(self, now: float) -> None:
         self.last_client, self.is_unclaimed = now, self.held_since is None
+
+    def ask_for(self, limit_s: float) -> None:
+        """Asking for the same again leaves an extension in place."""
+        if limit_s != self.asked_limit_s:
+            self.idle_limit_s = self.asked_limit_s = limit_s
+        self.is_limit_given = True
+
+    def extend(self, by_s: float) -> None:
+        self.idle_limit_s, self.is_limit_given = min(MAX_DURATION_S, self.idle_limit_s + by_s), True
 
     def idle_left_s(self, now: float) -> float:
         if self.held_since is None:

@@ -20,13 +20,14 @@ from tpunb.driver.side_requests import SideRequests
 from tpunb.driver.state import Action, Event, State
 from tpunb.errors import ClusterError, TpunbError
 from tpunb.protocol import messages as m
+from tpunb.protocol import wire
 from tpunb.protocol.host_calls import ReadLog
 
 _log = logging.getLogger(__name__)
 _REMEMBERED_REQUESTS = 1000
 # A client sends again all that was unanswered when its connection dropped. These run once.
 _JOURNALED = (m.Reserve, m.Run, m.Restart, m.Install, m.Keep, m.MakeSave, m.Load)
-_ANSWERED_ONCE = (m.Interrupt, m.CommInput, m.Debug, m.CommitPush, m.ListSaves)
+_ANSWERED_ONCE = (m.Interrupt, m.Extend, m.CommInput, m.Debug, m.CommitPush, m.ListSaves)
 _POLLS = (m.GetStatus, m.GetMetrics)
 _AWAITED = {
     State.RESTARTING: "a restart",
@@ -151,6 +152,14 @@ class Session:
                 await self._reserve(body)
             case m.Interrupt():
                 return self._interrupt(body.request)
+            case m.Respond():
+                if self._runner.cell and self._running_request == body.request:
+                    self._note_activity()
+                    self._runner.cell.respond(body)
+                return m.Done()
+            case m.Extend():
+                self._lease.extend(body.by_s)
+                self._note_use()
             case m.GetStatus():
                 pass
             case m.GetMetrics():
@@ -188,7 +197,7 @@ class Session:
         kernels.env.update(changed)
         kernels.settings.forget(changed)
         if request.idle_s is not None:
-            self._lease.idle_limit_s, self._lease.is_limit_given = request.idle_s, True
+            self._lease.ask_for(request.idle_s)
         if self._starting is None:
             self._lease.asked = True
             kernels.hosts.actors.wait_as(request)
@@ -205,8 +214,8 @@ class Session:
             await kernels.install(request.install)
 
     async def _run(self, request_id: str, request: m.Run) -> m.Finished:
-        def publish(event: m.Output | m.Finished) -> None:
-            self.journal.publish(request_id, event)
+        def publish(event: m.Output | m.Afterword | m.Finished) -> int:
+            return self.journal.publish(request_id, event)
 
         def say_waiting(state: State) -> None:
             waits.append(m.Note(text=f"Waiting for {_AWAITED[state]} to finish.", lasting=False))
@@ -214,6 +223,9 @@ class Session:
 
         waits: list[m.Piece] = []
         self._note_use()
+        if self._gate.state is State.READY:
+            for project in self.kernels.packages.take_projects():
+                await self.kernels.install(project)
         await self._gate.admit(Action.CELL, say_waiting)
         if waits:
             publish(m.Output(pieces=[m.Note(text="", lasting=False)]))
@@ -239,6 +251,7 @@ class Session:
         return m.Done()
 
     def _note_seen(self, seen: m.Seen) -> None:
+        self._runner.afterwords.note_seen(seen.seq)
         if (cell := self._latest_cell) and cell.request == seen.request:
             cell.unseen_from = max(cell.unseen_from, seen.seq + 1)
             if not cell.is_running and seen.seq >= self._latest_cell_end:
@@ -314,6 +327,7 @@ class Session:
             hosts=[host.info for host in self.kernels.hosts.by_index],
             starts=self.kernels.starts,
             is_expiring=lease.has_warned,
+            revision=wire.REVISION,
             raised_on=self._runner.raised_on,
             keeping=self.keeper.describe(),
             latest_cell=cell and cell.model_copy(update={"next_seq": self.journal.next_seq}),

@@ -16,6 +16,11 @@ from tpunb.errors import ClusterError, TpunbError
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol import messages as m
 
+_COMMITS: dict[str, Callable[[str], calls.Call[None]]] = {
+    "variables": calls.CommitVariables,
+    "files": calls.CommitFiles,
+    "upload": calls.CommitUpload,
+}
 _BLOCK_BYTES = 1 << 20
 _FORGOTTEN_S = 900  # a client that died leaves its transfer open
 
@@ -45,16 +50,17 @@ class Relay:
         plans = await self._ask(
             transfer, calls.PlanShards(transfer.key, request.header, request.sharding)
         )
-        return m.ShardPlan(by_host=plans)
+        return m.ShardPlan(by_host=[parts for _, parts in plans], kinds=plans[0][0])
 
     async def begin_push(self, request: m.BeginPush) -> None:
         transfer = self._open(request.parcel)
         transfer.push, infos = request, [host.info for host in self._hosts.by_index]
 
-        def expect(host: int) -> calls.ExpectBytes:
+        def expect(host: int) -> calls.Call[int]:
             sizes = [segment.size for segment in _segments_for(request, host)]
             sharers = sum(info.address == infos[host].address for info in infos)
-            return calls.ExpectBytes(transfer.key, sizes, sharers)
+            kind = calls.ExpectUpload if request.kind == "upload" else calls.ExpectBytes
+            return kind(transfer.key, sizes, sharers)
 
         transfer.ports = dict(enumerate(await self._ask(transfer, expect)))
 
@@ -69,15 +75,16 @@ class Relay:
         assert push is not None
 
         def stage(host: int) -> calls.Call[None]:
-            places = [(segment.array, segment.bounds) for segment in _segments_for(push, host)[1:]]
-            return calls.StageFiles(key) if is_files else calls.StageVariables(key, places)
+            if push.kind != "variables":
+                return calls.StageFiles(key)
+            segments = _segments_for(push, host)[1:]
+            return calls.StageVariables(
+                key, [(s.stacked or [s.array or 0], s.bounds) for s in segments]
+            )
 
-        is_files = push.kind == "files"
         await self._ask(transfer, stage)
         self._find(transfer_id)  # the user may have stopped it meanwhile
-        await self._ask(
-            transfer, calls.CommitFiles(key) if is_files else calls.CommitVariables(key)
-        )
+        await self._ask(transfer, _COMMITS[push.kind](key))
 
     async def begin_pull(self, request: m.BeginPull, in_step_until: dict[str, int]) -> m.Listings:
         transfer, hosts = self._open(request.parcel), request.hosts

@@ -21,11 +21,12 @@ from tpunb._util.waiting import within
 from tpunb.errors import HostLostError, ReservationError
 from tpunb.host import libtpu_log
 from tpunb.host.calls import Caller
+from tpunb.host.cpu_use import CpuUse
 from tpunb.host.kernel_output import KernelOutput
 from tpunb.host.startup import kernel_environment
 from tpunb.host.workspace import Workspace
 from tpunb.protocol.host_calls import DeviceReport, GetStack, KernelPlan, Ping, StartKernel
-from tpunb.protocol.host_events import Died, Frozen
+from tpunb.protocol.host_events import Computing, Died, Frozen
 
 _log = logging.getLogger(__name__)
 _LAST_LINES = 12
@@ -126,6 +127,7 @@ class KernelProcess:
     async def _feel_pulse(self) -> None:
         with contextlib.suppress(HostLostError, psutil.Error):
             process = psutil.Process(self.pid)
+            cpu_use, threads = CpuUse(process), list[int]()
             while True:
                 await asyncio.sleep(_PULSE_S)
                 pulse, is_frozen = self.side.ask(Ping()), False
@@ -135,7 +137,9 @@ class KernelProcess:
                     is_idle = sum(process.cpu_times()[:2]) < used_s + _LEAST_CPU_S
                     if is_frozen != (is_frozen := is_idle and not pulse.done()):
                         self.output.add(Frozen(is_frozen))
-                pulse.result()
+                    if cpu_use.was_busy(threads):
+                        self.output.add(Computing())
+                threads = pulse.result()
 
     def _last_output(self) -> str:
         lines = self.output.recent.strip().splitlines()[-_LAST_LINES:]

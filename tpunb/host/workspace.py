@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import shutil
+import site
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any
 from tpunb._util.sweeper import KEEP_FILE, OWNER_FILE
 
 FOLDER_VARIABLE = "TPUNB_HOST_FOLDER"
+_sites: set[Path] = set()
 
 
 class Workspace:
@@ -80,6 +82,9 @@ class Workspace:
         for folder in map(str, [*reversed(self.layers()), *roots]):
             if folder not in sys.path:
                 sys.path.insert(0, folder)
+        for layer in set(self.layers()) - _sites:
+            _sites.add(layer)
+            site.addsitedir(str(layer))  # an editable project is found through a .pth file
         for folder in (str(layer / "bin") for layer in reversed(self.layers())):
             if folder not in os.get_exec_path():
                 os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"

@@ -9,15 +9,18 @@ if TYPE_CHECKING:
 
 
 def register(shell: InteractiveShell) -> None:
+    from tpunb.magics.busy_kernel import answer_while_busy
     from tpunb.magics.commands.analysis import AnalysisMagics
     from tpunb.magics.commands.cells import CellMagics
     from tpunb.magics.commands.clusters import ClusterMagics
+    from tpunb.magics.commands.debugging import DebugMagics
     from tpunb.magics.commands.head_kernel import DriverMagics
     from tpunb.magics.commands.routing import RoutingMagics
     from tpunb.magics.commands.saves import SaveMagics
     from tpunb.magics.commands.slices import SliceMagics
     from tpunb.magics.commands.transfers import TransferMagics
     from tpunb.magics.completion import Assistance
+    from tpunb.magics.display.stopping import without_traceback
 
     if "RoutingMagics" in shell.magics_manager.registry:  # %reload_ext would hook in twice
         return
@@ -25,6 +28,7 @@ def register(shell: InteractiveShell) -> None:
     shell.register_magics(
         SliceMagics,
         CellMagics,
+        DebugMagics,
         SaveMagics,
         TransferMagics,
         ClusterMagics,
@@ -32,4 +36,7 @@ def register(shell: InteractiveShell) -> None:
         AnalysisMagics,
         routing,
     )
+    for table in shell.magics_manager.magics.values():
+        table.update({n: without_traceback(magic) for n, magic in table.items() if n[:3] == "tpu"})
     Assistance(shell, lambda: routing.is_auto)
+    answer_while_busy(shell)

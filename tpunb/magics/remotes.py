@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from tpunb.client.notebook.current import current_remote
+from tpunb.client.notebook.current import current_remote, in_use
 
 if TYPE_CHECKING:
     from tpunb.client.remote import Remote
@@ -26,4 +26,8 @@ def join(shell: InteractiveShell, remote: Remote) -> Remote:
         _joined.add(remote)
         remote.side.namespace = shell.user_ns
         CommBridge(remote)
+        if remote is in_use.found_again:  # before another cell takes its place
+            from tpunb.magics.display.background import show_missed_cell
+
+            show_missed_cell(shell, remote)
     return remote

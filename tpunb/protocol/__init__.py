@@ -8,6 +8,7 @@ PROFILED_WAIT = "tpunb agreement"  # and those in which a host waits for the oth
 PROFILE_FOLDER = "profile"  # in a host's folder
 BUCKET_VARIABLE = "TPUNB_BUCKET"  # in the pods of a RayCluster that was made with a bucket
 GUARD_VARIABLE = "TPUNB_GUARD"  # how --guard reaches the kernels
+WORK_FOLDER = "<work>"  # in a synced project's address, since each host has its own folder
 AWAY_S = 900  # how long a notebook that is offline keeps its place in a wait
 # Stages that a client tells apart.
 FREE_SLICE_STAGE = "Waiting for a free slice"

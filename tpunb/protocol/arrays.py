@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +13,14 @@ import numpy as np
 Bounds = tuple[tuple[int, int], ...]  # a part of an array: start and stop on each axis
 
 
+@functools.lru_cache
 def describe_dtype(dtype: np.dtype[Any]) -> str:
     if dtype.type.__module__ == "ml_dtypes":
         return dtype.name
     return repr(np.lib.format.dtype_to_descr(dtype))
 
 
+@functools.lru_cache
 def read_dtype(text: str) -> np.dtype[Any]:
     if text.isidentifier():
         import ml_dtypes

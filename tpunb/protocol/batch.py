@@ -31,6 +31,7 @@ class Plan(Message):
     keep: Keep | None = None
     steps: list[Step]
     import_roots: tuple[str, ...] = ()  # of the folders that a notebook syncs
+    fetch: list[str] = []
     notebook: tuple[str, str] | None = None  # its name, and its text without outputs
 
 
@@ -38,6 +39,7 @@ class Result(Message):
     exit_code: int
     notebook: tuple[str, str] | None
     outputs: dict[int, list[dict[str, Any]]]
+    files: str | None = None  # the folder on the head
 
 
 def result_line(result: Result) -> str:

@@ -34,6 +34,19 @@ def reduce_custom_vjp(item: Any) -> tuple[Any, ...] | None:
     return object.__new__, (type(item),), vars(item)
 
 
+def reduce_jitted(item: Any) -> tuple[Any, ...] | None:
+    """JAX's own pickle of a jitted function drops its name, its docstring and its attributes."""
+    if type(item).__name__ != "PjitFunction":
+        return None
+    make, arguments, state = item.__reduce_ex__(5)[:3]
+    return make, arguments, (state, vars(item)), None, None, _fill_jitted
+
+
+def _fill_jitted(item: Any, whole: tuple[Any, dict[str, Any]]) -> None:
+    item.__setstate__(whole[0])
+    vars(item).update(whole[1])
+
+
 def reduce_code_to_source(code: types.CodeType) -> tuple[Any, ...]:
     """For another Python version, which compiles the cell again and picks this function out."""
     source = "".join(linecache.getlines(code.co_filename))

@@ -68,6 +68,7 @@ class DeviceReport(Record):
     can_agree: bool = False
     warnings: list[str] = field(default_factory=list)
     python_version: str = PYTHON
+    pid: int = 0
 
 
 # The actor's.
@@ -116,11 +117,14 @@ class DiscardSnapshot(Call[None]): ...
 
 class ResolvePackages(Call[list[str]]):
     arguments: list[str]
+    requirements: list[str]
+    constraints: list[str]
     env: Mapping[str, str]
 
 
 class StagePackages(Call[None]):
     arguments: list[str]
+    pins: list[str]
     env: Mapping[str, str]
 
 
@@ -134,7 +138,9 @@ class AbandonPackages(Call[None]): ...
 # The kernel's: cells and settings.
 
 
-class Ping(Call[None]):
+class Ping(Call[list[int]]):
+    """Answered with the system's ids of the Python threads."""
+
     in_order = True
 
 
@@ -146,6 +152,13 @@ class StartCell(Call[None]):
     label: str = "Cell"
     first_line: int = 1
     profile: str | None = None
+    has_input: bool = False
+    xmode: str | None = None
+
+
+class GiveInput(Call[None]):
+    in_order = True
+    text: str | None = field(repr=False)  # None interrupts the wait
 
 
 class DeliverComm(Call[None]):
@@ -349,8 +362,8 @@ class ForgetVariables(Call[None]):
 # Transfers. `key` names one, and opens its socket. A port is the answer where bytes follow.
 
 
-class PlanShards(Call[list[list[Bounds] | None]]):
-    """For each array in a push, the parts of it that this host's devices hold."""
+class PlanShards(Call[tuple[list[int], list[list[Bounds] | None]]]):
+    """The kind of each array in a push, and by kind the parts that this host's devices hold."""
 
     key: str
     header: bytes
@@ -363,9 +376,21 @@ class ExpectBytes(Call[int]):
     hosts_on_machine: int
 
 
+class ExpectUpload(Call[int]):
+    key: str
+    sizes: list[int]
+    hosts_on_machine: int
+
+
+class CommitUpload(Call[None]):
+    key: str
+
+
 class StageVariables(Call[None]):
     key: str
-    places: list[tuple[Any, Bounds | None]]  # of each buffer after the header: array, and part
+    places: list[
+        tuple[list[int], Bounds | None]
+    ]  # of each buffer after the header: arrays, and part
 
 
 class CommitVariables(Call[None]):

@@ -19,24 +19,42 @@ class Record:
         dataclass(cls)
 
 
+# In output, `cell` is the number of the cell whose code or thread wrote it, or 0 if unknown.
+
+
 class Text(Record):
     stream: Literal["stdout", "stderr"]
     text: str
+    cell: int = 0
 
 
 class Display(Record):
     kind: str
     bundle: str  # JSON with Jupyter's `data` and `metadata`
     display_id: str | None
+    cell: int = 0
 
 
 class Clear(Record):
     wait: bool
+    cell: int = 0
 
 
 class Bar(Record):
     key: int
     text: str
+    cell: int = 0
+
+
+class Prompt(Record):
+    """A thread waits for the user's input."""
+
+    text: str
+    is_secret: bool
+
+
+class Computing(Record):
+    """The kernel's Python threads or child processes keep a CPU busy."""
 
 
 class Comm(Record):
@@ -71,6 +89,8 @@ class Raised(Record):
     message: str
     traceback: str
     has_halted: bool = False  # it says that a TPU core has
+    all_frames: str = ""
+    wants_all_frames: bool = False
 
 
 class CellDone(Record):
@@ -98,4 +118,17 @@ class Died(Record):
 
 
 Output = Text | Display | Clear | Bar
-Event = Output | Comm | Note | Setting | Launched | Waiting | CellDone | Terminating | Frozen | Died
+Event = (
+    Output
+    | Comm
+    | Note
+    | Prompt
+    | Setting
+    | Launched
+    | Waiting
+    | Computing
+    | CellDone
+    | Terminating
+    | Frozen
+    | Died
+)

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    model_serializer,
+)
 
 from tpunb._util.hostsets import host_ranges, parse_hosts
 from tpunb.errors import TpunbError
@@ -43,6 +50,16 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True, hide_input_in_errors=True)
 
 
+class Extended(Message):
+    """Its `later` fields travel only when set, since a driver of revision 0 would refuse them."""
+
+    later: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialize: Any) -> Any:
+        return {k: v for k, v in serialize(self).items() if v or k not in self.later}
+
+
 # Requests. Each gets one reply; those that change the slice run once however often they arrive.
 
 
@@ -53,9 +70,11 @@ class AwaitedHosts(Message):
     selector: dict[str, str]
 
 
-class Install(Message):
+class Install(Extended):
+    later = ("constraints",)
     type: Literal["install"] = "install"
-    requirements: list[str]
+    requirements: list[str]  # as lines of a requirements file
+    constraints: list[str] = []
     options: list[str] = []  # for resolving
     sources: list[str] = Field(default=[], repr=False)  # for downloading; a URL can hold a token
 
@@ -71,7 +90,16 @@ class Reserve(Message):
     install: Install | None = None
 
 
-class Run(Message):
+class Watching(Message):
+    """How a notebook follows a cell. It also takes what the cell's threads write after its end."""
+
+    show: list[int] | None = None  # the hosts whose output is shown
+    can_answer: bool = False
+    xmode: str | None = None  # the notebook's own
+
+
+class Run(Extended):
+    later = ("watching",)
     type: Literal["run"] = "run"
     code: str
     hosts: list[int] | None = None
@@ -79,6 +107,7 @@ class Run(Message):
     label: str | None = None  # how tracebacks name the cell
     first_line: int = 1  # where the code starts in the editor
     profile: str | None = Field(default=None, pattern=r"^\w+$")  # the name of a run to trace it as
+    watching: Watching | None = None
 
 
 class ResumableRun(Run):
@@ -90,6 +119,18 @@ class ResumableRun(Run):
 class Interrupt(Message):
     type: Literal["interrupt"] = "interrupt"
     request: str
+
+
+class Respond(Message):
+    type: Literal["respond"] = "respond"
+    request: str
+    question: int
+    text: str = Field(repr=False)
+
+
+class Extend(Message):
+    type: Literal["extend"] = "extend"
+    by_s: Seconds
 
 
 class Join(Message):
@@ -213,10 +254,12 @@ class PlanShards(Message):
     sharding: str
 
 
-class Segment(Message):
+class Segment(Extended):
     """A run of an upload's bytes. Each host's first is a header."""
 
+    later = ("stacked",)
     size: int = Field(ge=0)
+    stacked: list[int] = []  # in place of `array`: this part of each of these, which are alike
     hosts: list[int] | None = None  # None for all
     array: int | None = None
     bounds: Bounds | None = None
@@ -225,7 +268,7 @@ class Segment(Message):
 class BeginPush(Message):
     type: Literal["begin_push"] = "begin_push"
     parcel: str
-    kind: Literal["variables", "files"]
+    kind: Literal["variables", "files", "upload"]
     segments: list[Segment]
 
 
@@ -266,6 +309,8 @@ RequestBody = (
     | Run
     | ResumableRun
     | Interrupt
+    | Respond
+    | Extend
     | Join
     | Seen
     | GetStacks
@@ -299,7 +344,8 @@ class Request(Message):
     body: RequestBody = Field(discriminator="type")
 
 
-# What a cell shows. `late` marks a slow host's copy of something that was shown already.
+# What a cell shows. `late` marks what is kept but not shown: a slow host's copy of something that
+# was shown already, or the output of a host that --show leaves out.
 
 
 class Text(Message):
@@ -308,6 +354,7 @@ class Text(Message):
     stream: Stream
     text: str
     late: bool = False
+    variants: dict[int, str] = {}  # of the hosts whose own text has another time, process or id
 
 
 class Display(Message):
@@ -317,6 +364,7 @@ class Display(Message):
     bundle: str  # JSON with Jupyter's `data` and `metadata`
     display_id: str | None = None
     late: bool = False
+    variants: dict[int, str] = {}  # of the hosts whose own bundle has other ids, if it is small
 
 
 class Clear(Message):
@@ -349,7 +397,17 @@ class Note(Message):
     lasting: bool = True
 
 
-Piece = Text | Display | Clear | OpenLine | Bar | Note
+class Question(Message):
+    """Hosts wait in `input()` or in a debugger. All that ask alike get one answer."""
+
+    type: Literal["question"] = "question"
+    number: int
+    hosts: HostSet
+    prompt: str
+    is_secret: bool
+
+
+Piece = Text | Display | Clear | OpenLine | Bar | Note | Question
 
 
 # Events on the way to a reply.
@@ -357,6 +415,13 @@ Piece = Text | Display | Clear | OpenLine | Bar | Note
 
 class Output(Message):
     type: Literal["output"] = "output"
+    pieces: list[Annotated[Piece, Field(discriminator="type")]]
+
+
+class Afterword(Message):
+    """Output of a cell that has ended. Unless a client has Seen it, another cell shows it."""
+
+    type: Literal["afterword"] = "afterword"
     pieces: list[Annotated[Piece, Field(discriminator="type")]]
 
 
@@ -461,6 +526,7 @@ class Status(Message):
     raised_on: list[int] = []  # in the last cell
     restored: Restored | None = None  # in answer to a Restart or a Load
     keeping: Keeping | None = None  # None from the first release, which cannot save
+    revision: int = 0  # which requests the driver knows; see wire.REVISION
 
 
 class Gap(Message):
@@ -502,6 +568,7 @@ class Raised(Message):
     name: str
     message: str
     traceback: str
+    all_frames: str = ""  # with those of libraries
 
 
 class Finished(Message):
@@ -527,7 +594,8 @@ class Installed(Message):
 
 class ShardPlan(Message):
     type: Literal["shard_plan"] = "shard_plan"
-    by_host: list[list[list[Bounds] | None]]  # then by array
+    by_host: list[list[list[Bounds] | None]]  # then by kind of array
+    kinds: list[int] | None = None  # of each array. From revision 0, each is a kind of its own.
 
 
 class Listings(Message):
@@ -569,7 +637,7 @@ Reply = (
     | Done
     | Failure
 )
-EventBody = Hello | Output | Stage | Ended | Notice | Comm | Reply
+EventBody = Hello | Output | Afterword | Stage | Ended | Notice | Comm | Reply
 
 
 class Event(Message):

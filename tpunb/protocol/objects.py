@@ -50,7 +50,8 @@ def dumps(value: Any, side: Side, outside: Callable[[Any], Any], reduce: Reducer
                 raise TypeError("it holds an open file")  # cloudpickle would quietly copy its text
             if isinstance(item, BaseException) and _has_own_arguments(type(item)):
                 return copyreg.__newobj__, (type(item), *item.args), vars(item)  # type: ignore[attr-defined]
-            return functions.reduce_custom_vjp(item) or super().reducer_override(item)
+            of_jax = functions.reduce_custom_vjp(item) or functions.reduce_jitted(item)
+            return of_jax or super().reducer_override(item)
 
     file = io.BytesIO()
     Pickler(file, protocol=5).dump(value)

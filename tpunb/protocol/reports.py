@@ -14,10 +14,12 @@ _LONGEST_LINE = 1000
 _MOST_NAMES = 30
 
 
-def describe_errors(errors: list[Raised]) -> str:
+def describe_errors(errors: list[Raised], with_all_frames: bool = False) -> str:
     """One traceback for each place that raised, and under it what each host said."""
     by_place: dict[tuple[str, str], list[Raised]] = {}
     for error in errors:
+        if with_all_frames and error.all_frames:
+            error = error.model_copy(update={"traceback": error.all_frames})
         by_place.setdefault((error.name, error.traceback), []).append(error)
     return "\n\n".join(_describe_place(alike) for alike in by_place.values())
 

@@ -94,6 +94,7 @@ class _Packer:
         self._side, self._same_python, self._for_notebook = side, same_python, for_notebook
         self._jax: Any = sys.modules.get("jax")
         self._seen: dict[int, tuple[Any, Any]] = {}
+        self._plain = msgpack.Packer()  # making one for each leaf would cost more than the leaf
         self.arrays: list[Any] = []
         self.used: set[str] = set()
         ids = objects.class_ids(transfer)
@@ -127,7 +128,7 @@ class _Packer:
         if kind is int:
             return msgpack.ExtType(_BIG_INT, hex(value).encode())
         if reference := self._array_reference(value):
-            return msgpack.ExtType(_ARRAY, self._dump(list(reference)))
+            return msgpack.ExtType(_ARRAY, self._plain.pack(reference))
         if isinstance(value, np.generic) and arrays.is_raw(value.dtype):
             return msgpack.ExtType(
                 _SCALAR, self._dump([arrays.describe_dtype(value.dtype), value.tobytes()])
@@ -195,6 +196,8 @@ class _Unpacker:
         return msgpack.unpackb(data, ext_hook=self._restore, strict_map_key=False, **_TEXT)
 
     def _restore(self, code: int, data: bytes) -> Any:
+        if code == _ARRAY:
+            return self._array(msgpack.unpackb(data))
         if code == _BIG_INT:
             return int(data, 16)
         if code == _PICKLE:
@@ -203,7 +206,6 @@ class _Unpacker:
             _TUPLE: tuple,
             _SET: set,
             _COMPLEX: lambda parts: complex(*parts),
-            _ARRAY: self._array,
             _SCALAR: lambda parts: arrays.from_bytes(parts[1], parts[0], ())[()],
             _NAMED_TUPLE: lambda parts: self._tuple_class(*parts[:3])(*parts[3]),
         }

@@ -13,6 +13,8 @@ from tpunb.errors import ClusterError
 from tpunb.protocol.messages import Ended, Message
 
 VERSION = 2
+# Raised when requests or their fields are added. A client sends those only to such a driver.
+REVISION = 1
 VERSION_HEADER = "X-Tpunb-Protocol"
 # A client that resumes names the first event that it lacks.
 NEXT_SEQ_HEADER = "X-Tpunb-Next-Seq"

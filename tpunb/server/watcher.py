@@ -71,19 +71,9 @@ class _Watched:
         self._remote: Remote | None = None
         self._attaching = threading.Lock()
         self.activity: Json = {}
-        path = Path(root, record.notebook or "").resolve()
-        notebook = (
-            path.relative_to(root).as_posix()
-            if path.is_relative_to(root) and path.is_file()
-            else None
-        )
-        self._known = {
-            "id": record.job_id,
-            "name": record.name,
-            "cluster": record.target,
-            "notebook": notebook,
-        }
-        self._known.update(shape=record.shape or "Ray driver", chips=0)  # type: ignore[call-overload]
+        self._root = root
+        self._known: Json = {"id": record.job_id, "name": record.name, "cluster": record.target}
+        self._known.update(shape=record.shape or "Ray driver", chips=0, notebook=self._notebook())
         self.card = _Latest(self._look, {**self._known, "state": "connecting"})
 
     def attach(self) -> Remote:
@@ -127,7 +117,13 @@ class _Watched:
         if self._remote:
             self._remote.detach()
 
+    def _notebook(self) -> str | None:
+        path = Path(self._root, self.record.notebook_now() or "").resolve()
+        is_here = path.is_relative_to(self._root) and path.is_file()
+        return path.relative_to(self._root).as_posix() if is_here else None
+
     def _look(self) -> Json:
+        self._known["notebook"] = self._notebook()
         try:
             remote = self.attach()
             card = card_data(remote)
@@ -154,6 +150,8 @@ class Watcher:
         for job_id, watched in list(self.slices.items()):
             if job_id not in records or records[job_id].secret != watched.record.secret:
                 in_thread(self.slices.pop(job_id).close)
+            else:
+                watched.record = records[job_id]
         for job_id in records.keys() - self.slices.keys():
             self.slices[job_id] = _Watched(records[job_id], self._root)
 

@@ -6,13 +6,14 @@ import threading
 from typing import Any
 
 from tpunb.client.notebook import choices
+from tpunb.client.notebook.overview import describe_slice
 from tpunb.client.slice import Slice
 from tpunb.client.stages import StageLog
 from tpunb.errors import TpunbError
 from tpunb.protocol.reports import describe_restored
 from tpunb.widgets import assets
 from tpunb.widgets.card_data import card_data, stages_data
-from tpunb.widgets.live import LiveWidget
+from tpunb.widgets.live import LiveWidget, text_still
 
 
 class SliceCard(LiveWidget):
@@ -31,9 +32,18 @@ class SliceCard(LiveWidget):
         self.change(card=card)
         return card["state"] != "released"
 
+    def still(self) -> dict[str, str]:
+        assert self._held is not None
+        try:
+            return text_still(describe_slice(self._held))
+        except TpunbError as error:
+            return text_still(str(error))
+
     def change(self, **parts: Any) -> None:
         with self._changing:
-            self.data = {**self.data, **parts}
+            before, self.data = self.data, {**self.data, **parts}
+        if (before["card"] or {}).get("state") != (self.data["card"] or {}).get("state"):
+            self.refresh_still()
 
     def act(self, action: str, details: dict[str, Any]) -> None:
         if action not in ("restart", "release") or self._held is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tpunb.client.remote import Remote
+from tpunb.client.reserving.names import is_default, slice_line
 from tpunb.client.slice import Slice
 from tpunb.client.stages import TimedStage
 from tpunb.errors import TpunbError
@@ -13,8 +14,8 @@ from tpunb.errors import TpunbError
 def card_data(held: Remote) -> dict[str, Any]:
     card: dict[str, Any] = {"name": held.name, "shape": held.size, "cluster": held.cluster_name}
     if isinstance(held, Slice):
-        slices = f" --slices {held.slices}" if held.slices > 1 else ""
-        card.update(line=f"%tpu_slice {held.shape}{slices}", chips=held.shape.chips * held.slices)
+        line = slice_line(held.shape, held.slices, None if is_default(held.name) else held.name)
+        card.update(line=line, chips=held.shape.chips * held.slices)
     try:
         status = held.status()
     except TpunbError as error:

@@ -11,7 +11,7 @@ from tpunb.client.notebook.current import in_use
 from tpunb.client.notebook.targets import known_targets
 from tpunb.errors import TpunbError
 from tpunb.widgets import assets
-from tpunb.widgets.live import LiveWidget
+from tpunb.widgets.live import LiveWidget, text_still
 
 
 class Connector(LiveWidget):
@@ -19,8 +19,10 @@ class Connector(LiveWidget):
 
     def __init__(self, context: str | None) -> None:
         super().__init__(data={**_listing(context), "current": _current()})
+
+    def still(self) -> dict[str, str]:
         lines = [f"%tpu_connect {row['name']}    # {row['about']}" for row in self.data["targets"]]
-        self.text = "\n".join([*lines, self.data["problem"] or ""]).strip()
+        return text_still("\n".join([*lines, self.data["problem"] or ""]).strip())
 
     def poll(self) -> bool:
         return False

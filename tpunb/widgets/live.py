@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import html
 import threading
 import time
+import uuid
 from typing import Any
 
 import anywidget
 import traitlets
+from IPython.display import DisplayHandle, display
 
 from tpunb.widgets import assets
 
@@ -17,6 +20,8 @@ class LiveWidget(anywidget.AnyWidget):
 
     _css = assets.styles()
     data = traitlets.Dict().tag(sync=True)
+    # Names the output after the widget: a still of it, for readers without a kernel.
+    still_id = traitlets.Unicode().tag(sync=True)
     period_s = 1.0
 
     def __init__(self, **state: Any) -> None:
@@ -24,12 +29,32 @@ class LiveWidget(anywidget.AnyWidget):
         self._stopped.set()
         self._poller: threading.Thread | None = None
         self._views: set[str] = set()
-        self.text = ""  # for front ends that have no widgets
-        super().__init__(**state)
+        self._still: DisplayHandle | None = None
+        self._latest_still: dict[str, str] = {}
+        super().__init__(still_id=uuid.uuid4().hex, **state)
+        self.comm.tpunb_answers_at_once = True
         self.on_msg(type(self)._on_message)
 
     def __repr__(self) -> str:
-        return self.text
+        return ""
+
+    def show(self) -> None:
+        display(self)
+        self._latest_still = self.still()
+        self._still = display(self._latest_still, raw=True, metadata=self._mark(), display_id=True)
+
+    def still(self) -> dict[str, str]:
+        """As a bundle by MIME type."""
+        raise NotImplementedError
+
+    def refresh_still(self) -> None:
+        if self._still and (still := self.still()) != self._latest_still:
+            self._latest_still = still
+            self._still.update(still, raw=True, metadata=self._mark())
+            self.send({"still": still})  # a reloaded page has forgotten the display's id
+
+    def _mark(self) -> dict[str, str]:
+        return {"tpunb_still": self.still_id}
 
     def poll(self) -> bool:
         """Refreshes the view. False if nothing can change any more."""
@@ -63,6 +88,9 @@ class LiveWidget(anywidget.AnyWidget):
 
     def _on_message(self, message: dict[str, Any], _buffers: object) -> None:
         action = message["action"]
+        if action == "ping":
+            self.send({"pong": message["number"]})
+            return
         if action == "shown":
             self._views.add(message["view"])
             self.start()
@@ -72,5 +100,10 @@ class LiveWidget(anywidget.AnyWidget):
                 self._stopped.set()
         elif action == "reloaded":  # the old page's views went without a word
             self._views.clear()
+            self.send({"still": self._latest_still})
         # Reserving or restarting takes minutes, and the kernel must stay free for cells.
         threading.Thread(target=self.act, args=[action, message], daemon=True).start()
+
+
+def text_still(text: str) -> dict[str, str]:
+    return {"text/plain": text, "text/html": f'<pre class="tpunb-still">{html.escape(text)}</pre>'}

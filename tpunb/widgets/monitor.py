@@ -9,7 +9,6 @@ from typing import Any
 
 import traitlets
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.display import DisplayHandle, display
 
 from tpunb.client.metrics import MetricsHistory, chips_of
 from tpunb.client.slice import Slice
@@ -34,16 +33,13 @@ class Monitor(LiveWidget):
         self._held, self._shell = held, shell
         self._seen = held.read_metrics(most_frames=backfill_frames(held))
         self._polling = threading.RLock()
-        self._picture: DisplayHandle | None = None
         self._drawn_at = self._made_at = time.monotonic()
         self._drawn_until: list[float] = []
         data = {"layout": layout_data(held, self._seen), **delta_data(self._seen)}
         super().__init__(data=data, plotly=assets.plotly_text())
-        self.text = f"A live monitor of {held.name}. It needs a running notebook."
 
     def show(self) -> None:
-        display(self)
-        self._picture = display(self._draw(), raw=True, display_id=True)
+        super().show()
         self._shell.events.register("post_run_cell", self._after_cell)
         self.start()
 
@@ -107,10 +103,10 @@ class Monitor(LiveWidget):
             self.plotly, self.data = "", {"layout": self.data["layout"]}
 
     def _redraw(self) -> None:
-        if self._picture and self._seen.times[-1:] != self._drawn_until:
-            self._picture.update(self._draw(), raw=True)
+        if self._seen.times[-1:] != self._drawn_until:
+            self.refresh_still()
 
-    def _draw(self) -> dict[str, str]:
+    def still(self) -> dict[str, str]:
         held, seen = self._held, self._seen
         self._drawn_at, self._drawn_until = time.monotonic(), seen.times[-1:]
         history = MetricsHistory(chips_of(held.shape, held.hosts), seen)

@@ -8,12 +8,15 @@ from typing import Any
 import traitlets
 
 from tpunb.client.notebook import choices
+from tpunb.client.notebook.current import in_use
+from tpunb.client.notebook.lines import SLICE
 from tpunb.client.stages import StageLog, TimedStage
 from tpunb.errors import TpunbError
 from tpunb.fit import result
 from tpunb.widgets import assets
 from tpunb.widgets.card import SliceCard
 from tpunb.widgets.card_data import card_data, stages_data
+from tpunb.widgets.live import text_still
 from tpunb.widgets.picker_data import catalog_data, cluster_data
 
 _TICKS_PER_LOOK = 3  # listing a cluster's nodes costs its dashboard more than a slice's status
@@ -28,12 +31,27 @@ class Picker(SliceCard):
         self._cancelled, self._reserving = threading.Event(), threading.Lock()
         self._ticks = 0
         data = {"cluster": cluster_data(self._cluster), "slices": slices, "options": typed_options}
+        # A held slice's own line has its name.
+        data["held_options"] = SLICE.unparse(options, leave_out="name")
         super().__init__(
             choices.held_slice(), data={**data, "fit": _verdicts()}, catalog=catalog_data()
         )
-        self.text = "The slice picker needs a running notebook. Or type: %tpu_slice 4x4 v6e"
+
+    def still(self) -> dict[str, str]:
+        if self._held:
+            return super().still()
+        return text_still("The slice picker needs a running notebook. Or type: %tpu_slice 4x4 v6e")
 
     def poll(self) -> bool:
+        typed = in_use.slice  # a %tpu_slice line can reserve one while this is open
+        if (
+            typed
+            and typed is not self._held
+            and not typed.has_ended
+            and not self._reserving.locked()
+        ):
+            self._held = typed
+            self.change(error=None, outcome=None, card=card_data(typed), is_typed=True)
         if self._held and not super().poll():
             self._held = None
         self._ticks += 1
@@ -44,6 +62,8 @@ class Picker(SliceCard):
     def act(self, action: str, details: dict[str, Any]) -> None:
         if action == "cancel":
             self._cancelled.set()
+            if self._reserving.locked():
+                self.change(outcome="Stopping…")
         elif action == "reserve" and self._reserving.acquire(blocking=False):
             try:
                 self._reserve(details["shape"], details["slices"])
@@ -61,7 +81,9 @@ class Picker(SliceCard):
             self.change(stages=stages_data(stages))
 
         self._cancelled.clear()
-        self.change(working="reserve", stages=[], error=None, outcome=None, card=None)
+        self.change(
+            working="reserve", stages=[], error=None, outcome=None, card=None, is_typed=False
+        )
         try:
             if (now := choices.cluster_in_use().name) != self._cluster.name:
                 raise TpunbError(

@@ -36,7 +36,8 @@ def draw(title: str, history: MetricsHistory) -> str:
     else:
         parts.append(_text(10, y, "No measurements yet."))
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y + 10}" '
+        f'<svg class="tpunb-still" xmlns="http://www.w3.org/2000/svg" '
+        f'width="{_WIDTH}" height="{y + 10}" '
         f'viewBox="0 0 {_WIDTH} {y + 10}" font-family="sans-serif" font-size="12">'
         f'<rect width="100%" height="100%" fill="#fff"/>{"".join(parts)}</svg>'
     )
@@ -58,9 +59,8 @@ def _panel(history: MetricsHistory, metric: Metric, values: np.ndarray, y: int) 
     path = "".join(f"M{a:.0f} {top}H{max(b, a + 1):.0f}V{bottom}H{a:.0f}" for a, b in shades)
     parts.append(f'<path d="{path}" fill="#000" fill-opacity=".06"/>')
 
-    step = -(-len(values) // _MOST_POINTS)
-    xs = np.interp(history.times, span, [_LEFT, _RIGHT])[::-step][::-1]
-    ys = (bottom - values / highest * _PLOT)[::-step][::-1]
+    times, kept = extremes(np.array(history.times), values, _MOST_POINTS)
+    xs, ys = np.interp(times, span, [_LEFT, _RIGHT]), bottom - kept / highest * _PLOT
     if len(history.chips) <= MOST_LINES:
         lines = [(_colour(chip.host), ys[:, n]) for n, chip in enumerate(history.chips)]
     else:
@@ -68,6 +68,18 @@ def _panel(history: MetricsHistory, metric: Metric, values: np.ndarray, y: int) 
     strokes = [f'<path d="{_line(xs, line)}" stroke="{colour}"/>' for colour, line in lines]
     group = '<g fill="none" stroke-width="1.5" stroke-linecap="round">'
     return [*parts, group, *dict.fromkeys(strokes), "</g>"]
+
+
+def extremes(times: np.ndarray, values: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """At most so many rows, which keep each column's peaks and dips in their order."""
+    if len(values) <= most:
+        return times, values
+    kept_times, rows, columns = [], [], np.arange(values.shape[1])
+    for span in np.array_split(np.arange(len(values)), most // 2):
+        known = np.ma.masked_invalid(values[span])
+        kept_times += [times[span[0]], times[span[-1]]]
+        rows += list(values[span][np.sort([known.argmin(0), known.argmax(0)], 0), columns])
+    return np.array(kept_times), np.array(rows)
 
 
 def _line(xs: np.ndarray, ys: np.ndarray) -> str:

@@ -39,6 +39,8 @@ _NO_OPS = [
         "stacks",
         "logs",
         "saves",
+        "show",
+        "output",
     )
 ]
 _LINE_MAGIC, _CELL_MAGIC = "get_ipython().run_line_magic", "get_ipython().run_cell_magic"
@@ -60,6 +62,7 @@ class NotebookJob:
         self.steps = [Step(request=Run(code=_NOTEBOOK_PRELUDE))]
         self.env: dict[str, str] = {}
         self.synced: list[str] = []
+        self.exclude: list[str] = []
         self.remarks: list[str] = []
         self._host_count = host_count
         for self._number, cell in enumerate(cells):
@@ -76,6 +79,8 @@ class NotebookJob:
                 options, [source], first_line = lines.RUN.parse(line), body, 2
         if options.resume:
             self.remarks.append("A job resumes with the command's --retries, not with --resume.")
+        if options.show:
+            self.remarks.append("A job shows every host's output, whatever --show says.")
         timeout = " ".join(options.timeout or ())
         run = Run(
             code=self._without_our_magics(source),
@@ -122,6 +127,7 @@ class NotebookJob:
         elif name == "tpu_sync":
             options = lines.SYNC.parse(line)
             self.synced += [] if options.off else options.paths or ["."]
+            self.exclude += options.exclude or ()
         elif name == "tpu_push":
             if (options := lines.PUSH.parse(line)).scatter or options.sharding:
                 raise _needs_a_notebook("%tpu_push with --scatter or --sharding")
@@ -133,6 +139,7 @@ class NotebookJob:
         options = lines.SLICE.parse(line)
         self.env.update(read_env(options.env) | read_guard(options.guard))
         self.synced += options.sync
+        self.exclude += options.exclude or ()
         self._install(reserve_request(0, None, (), options.pip).install)
         own = {
             name: getattr(options, name) for name in ("slices", "wait", "idle", "store", "autosave")

@@ -17,9 +17,11 @@ import nbformat
 from tpunb import settings
 from tpunb._util.units import format_bytes
 from tpunb.client.batch.steps import NotebookJob, script_steps
+from tpunb.client.cluster import Cluster
 from tpunb.client.reserving import job
 from tpunb.client.reserving.names import slug
 from tpunb.client.reserving.scaling import undo_growth
+from tpunb.client.transfer.requirements import names_local_files
 from tpunb.client.transfer.sync import SyncedFolder, find_root
 from tpunb.clusters.slice_jobs import SliceJob
 from tpunb.clusters.target import OnStage, Target
@@ -43,6 +45,8 @@ class Submission:
     retries: int
     remark: Callable[[str], None]
     keep: m.Keep | None = None
+    fetch: Sequence[str] = ()
+    exclude: Sequence[str] = ()
 
     def submit(self, target: Target, on_stage: OnStage) -> str:
         """Returns the job's id."""
@@ -85,13 +89,17 @@ class Submission:
             retries=self.retries,
             steps=script_steps(self.file.name, self.arguments, self.keep is not None),
             keep=self.keep,
+            fetch=list(self.fetch),
         )
-        files = SyncedFolder(folder, folder).files()
+        files = SyncedFolder(folder, folder, self.exclude).files()
         if self.file.suffix.lower() != ".ipynb":
             files[self.file.name] = self.file
         else:
             with contextlib.chdir(folder):  # where the notebook's own paths start
                 files.update(self._add_notebook(plan, folder))
+        if (install := plan.reserve.install) and names_local_files(install):
+            plan.reserve = plan.reserve.model_copy(update={"install": None})
+            plan.steps.insert(1, batch.Step(request=install))  # once the files are there
         with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
             archive.writestr(batch.PLAN_FILE, plan.model_dump_json())
             for place, path in files.items():
@@ -101,8 +109,7 @@ class Submission:
             raise TpunbError(
                 f"{folder} packs to {format_bytes(size)}, over the limit of "
                 f"{format_bytes(most_bytes)}.",
-                "List what the job does not need in a .gitignore, or move the file to a "
-                "folder of its own.",
+                "Leave out what the job does not need, with --exclude or a .gitignore.",
             )
         return buffer.getvalue()
 
@@ -117,7 +124,7 @@ class Submission:
         for cell in notebook.cells:
             if cell.cell_type == "code":
                 cell.update(outputs=[], execution_count=None)
-        synced = [SyncedFolder(find_root(path), folder) for path in read.synced]
+        synced = [SyncedFolder(find_root(path), folder, read.exclude) for path in read.synced]
         plan.steps, plan.notebook = read.steps, (self.file.stem, nbformat.writes(notebook))
         plan.reserve.env = {**read.env, **plan.reserve.env}
         plan.import_roots = tuple(str(found.import_root) for found in synced)
@@ -156,6 +163,17 @@ def follow(target: Target, job_id: str, write: Callable[[str], None]) -> batch.R
                 return result
             raise ClusterError(f"The job {job_id} ended as {state.status}.", *log.splitlines()[-8:])
         time.sleep(0.5 + len(log) / 1e6)
+
+
+def fetch_files(target: Target, folder: str, to: Path, overwrite: bool) -> list[Path]:
+    """From the head, through a short-lived driver. They are then deleted there."""
+    with Cluster(target) as cluster, cluster.driver(name=f"fetch-{secrets.token_hex(3)}") as head:
+        if head.run(f"import os, shutil; os.path.isdir({folder!r})").hosts[0].value != "True":
+            return []
+        head.run(f"os.chdir({folder!r})")
+        files = head.fetch(".", to, overwrite=overwrite)
+        head.run(f"os.chdir('/'); shutil.rmtree({folder!r})")
+        return files
 
 
 def save_notebook(result: batch.Result, path: Path | None) -> Path | None:

@@ -9,6 +9,7 @@ from typing import Any
 from tpunb.client.cluster import Cluster, connect
 from tpunb.client.driver import Driver
 from tpunb.client.notebook.current import in_use
+from tpunb.client.notebook.reattaching import own_slices, reattach
 from tpunb.client.reserving import registry
 from tpunb.client.reserving.names import default_driver_name, slice_name
 from tpunb.client.saves import records
@@ -17,15 +18,12 @@ from tpunb.clusters.resolve import resolve_target
 from tpunb.clusters.target import OnStage
 from tpunb.errors import ClusterError, SaveError, TpunbError
 
-# The last %tpu_connect's failure. Until one succeeds, nothing falls back to another cluster.
-_failed_connect: list[tuple[str, TpunbError]] = []
-
 
 def cluster_in_use() -> Cluster:
-    if _failed_connect:
+    if in_use.failed_connect:
         raise ClusterError(
             "The last %tpu_connect failed, so no cluster is chosen.",
-            str(_failed_connect[0][1]),
+            str(in_use.failed_connect[1]),
             "Run %tpu_connect again, or %tpu_connect local for the emulator.",
         )
     in_use.cluster = in_use.cluster or connect()
@@ -34,8 +32,8 @@ def cluster_in_use() -> Cluster:
 
 def chosen_target() -> str | None:
     """Even one that failed, which is when a doctor is wanted."""
-    if _failed_connect:
-        return _failed_connect[0][0]
+    if in_use.failed_connect:
+        return in_use.failed_connect[0]
     return in_use.cluster.name if in_use.cluster else None
 
 
@@ -45,16 +43,16 @@ def switch_cluster(target: str, context: str | None = None) -> str:
     try:
         cluster = connect(target)
     except TpunbError as error:
-        _failed_connect[:] = [(target, error)]
+        in_use.failed_connect = (target, error)
         raise
-    _failed_connect.clear()
+    in_use.failed_connect = None
     lines = [f"Connected to {cluster.name}."]
     if link := cluster.dashboard_url():
         lines.append(f"Ray's dashboard, while this kernel runs: {link}")
     if cluster.name == "local":
         lines = ["Using the emulator, which starts with the first %tpu_slice."]
     if in_use.cluster is None or in_use.cluster.name != cluster.name:
-        if held := held_slice():
+        if (held := in_use.slice) and held.is_held():
             lines.append(
                 f"{held.name} is still held on {held.cluster_name}. "
                 f"Give it back with: %tpu_release {held.name}"
@@ -66,6 +64,9 @@ def switch_cluster(target: str, context: str | None = None) -> str:
 
 
 def held_slice() -> Slice | None:
+    if in_use.slice is None:
+        with contextlib.suppress(TpunbError):
+            reattach()
     return in_use.slice if in_use.slice and in_use.slice.is_held() else None
 
 
@@ -77,6 +78,8 @@ def reserve(*shape: str, name: str | None = None, **options: Any) -> Slice:
         and (last.is_held() or records.find(cluster.name, last.name))
     ):
         name = last.name  # never a second slice by accident, and one that has hibernated wakes
+    elif name is None:
+        name = next((r.name for r in own_slices(cluster.name) if cluster.attach(r.name)), None)
     try:
         in_use.slice = cluster.reserve(*shape, name=name, **options)
     except (SaveError, KeyboardInterrupt):  # it can be held all the same
@@ -96,8 +99,8 @@ def use_driver(idle: str | None, env: list[str], on_stage: OnStage) -> tuple[Dri
     if known and not idle and not env:
         return known, False
     driver = in_use.driver = cluster_in_use().driver(idle=idle, env=env, on_stage=on_stage)
-    for path in in_use.slice.synced if in_use.slice else ():
-        driver.sync(path)
+    for path, folder in in_use.slice._synced.items() if in_use.slice else ():
+        driver.sync(path, exclude=folder.exclude)
     return driver, known is None
 
 
@@ -118,9 +121,10 @@ def release(name: str | None, force: bool = False, driver: bool = False) -> str:
             rest += f" It stays hibernated until: %tpu_saves --name {held.name} --delete auto"
         return f"Released {held.name}.{rest}"
     target = in_use.cluster.name if in_use.cluster else resolve_target(None).name
-    # After a kernel restart, the notebook's slice is still held under its default name.
-    if name is None and registry.find(target, slice_name(None)) is None:
-        return "This notebook holds no slice."
+    if name is None:  # after a restart of the kernel, the notebook's slice is still held
+        if not (own := own_slices(target if in_use.cluster else None)):
+            return "This notebook holds no slice."
+        name, target = own[0].name, own[0].target
     return release_by_name(slice_name(name), target, force)
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tpunb.errors import ReservationError
+from tpunb.errors import ReservationError, TpunbError
 
 if TYPE_CHECKING:
     from tpunb.client.cluster import Cluster
     from tpunb.client.driver import Driver
     from tpunb.client.remote import Remote
+    from tpunb.client.results import Collector
     from tpunb.client.slice import Slice
 
 
@@ -19,6 +20,11 @@ class _InUse:
     cluster: Cluster | None = None
     slice: Slice | None = None
     driver: Driver | None = None
+    # The last %tpu_connect's failure. Until one succeeds, nothing falls back to another cluster.
+    failed_connect: tuple[str, TpunbError] | None = None
+    show: str | None = None  # the hosts that %tpu_show chose
+    output: Collector | None = None  # of the latest slice cell
+    found_again: Slice | None = None  # reattached with no %tpu_slice
 
 
 in_use = _InUse()
@@ -28,7 +34,7 @@ def current() -> Slice:
     """Gives Python code the slice that the magics are using.
 
     Returns:
-        This notebook's `Slice`, from `%tpu_slice`.
+        This notebook's `Slice`, from `%tpu_slice`. After a restart of its kernel, it reattaches.
 
     Raises:
         ReservationError: This notebook has reserved none.
@@ -37,9 +43,11 @@ def current() -> Slice:
         tpunb.current().extend("1h")
     """
     if in_use.slice is None:
-        raise ReservationError(
-            "This notebook holds no slice.", "Reserve one, or reattach, with: %tpu_slice 4x4 v6e"
-        )
+        from tpunb.client.notebook.reattaching import no_slice_error, reattach
+
+        if not (held := reattach()):
+            raise no_slice_error()
+        return held
     return in_use.slice
 
 

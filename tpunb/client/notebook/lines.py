@@ -27,15 +27,17 @@ def add_load_options(parser: LineParser) -> None:
     parser.add_argument("--without", action="append", default=[])
 
 
-RUN = cell_parser("%%tpu", "[--hosts 0,2-3] [--resume]")
+RUN = cell_parser("%%tpu", "[--hosts 0,2-3] [--show 0] [--resume]")
 RUN.add_argument("--resume", action="store_true")
 RUN.add_argument("--hosts", nargs="+")
+RUN.add_argument("--show", nargs="+")
 RUN.add_argument("--auto", action="store_true")  # the line was added by %tpu_auto
 
 SLICE = LineParser(
     "%tpu_slice",
     "TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m] [--env NAME[=VALUE]] "
-    "[--pip PACKAGES] [--sync PATH] [--guard agree|detect] [--force] [--store PATH] "
+    "[--pip PACKAGES] [--sync PATH] [--exclude PATTERN] "
+    "[--guard agree|detect] [--force] [--store PATH] "
     "[--autosave 10m] [--fresh] [--mesh data=8,model=4] [--without NAME]",
 )
 SLICE.add_argument("shape", nargs="*")
@@ -46,6 +48,7 @@ SLICE.add_argument("--idle")
 SLICE.add_argument("--env", action="append", default=[])
 SLICE.add_argument("--pip", nargs="+", action="extend", default=[])
 SLICE.add_argument("--sync", nargs="?", const=".", action="append", default=[])
+SLICE.add_argument("--exclude", nargs="+", action="extend")
 SLICE.add_argument("--guard")
 SLICE.add_argument("--force", action="store_true")
 SLICE.add_argument("--store")
@@ -58,8 +61,9 @@ PUSH.add_argument("names", nargs="+")
 PUSH.add_argument("--scatter", action="store_true")
 PUSH.add_verbatim("--sharding")
 
-SYNC = LineParser("%tpu_sync", "[PATH…] [--off]")
+SYNC = LineParser("%tpu_sync", "[PATH…] [--exclude PATTERN…] [--off]")
 SYNC.add_argument("paths", nargs="*")
+SYNC.add_argument("--exclude", nargs="+", action="extend")
 SYNC.add_argument("--off", action="store_true")
 
 

@@ -6,6 +6,7 @@ import time
 
 from tpunb._util.units import format_bytes, format_duration, format_slices, plural
 from tpunb.client.cluster import Cluster, Holding
+from tpunb.client.reserving.names import slice_line
 from tpunb.client.saves.records import SessionRecord
 from tpunb.client.slice import Slice
 from tpunb.protocol.saves import Save
@@ -93,16 +94,12 @@ def describe_sleep(session: SessionRecord) -> str:
     return f"{format_bytes(save.size)}, saved {_age(save)} ago{save.step and ', '}{save.step}"
 
 
-def wake_line(shape: str, slices: int, name: str) -> str:
-    return f"%tpu_slice {shape}{f' --slices {slices}' * (slices > 1)} --name {name}"
-
-
 def _hibernated(cluster: Cluster) -> list[str]:
     lines = []
     for session in cluster.hibernated():
         lines += [
             f"  {session.name} is hibernated: {describe_sleep(session)}",
-            f"    Wake:    {wake_line(session.shape, session.slices, session.name)}",
+            f"    Wake:    {slice_line(session.shape, session.slices, session.name)}",
             f"    Delete:  %tpu_saves --name {session.name} --delete auto",
         ]
     return ["", *lines] if lines else []

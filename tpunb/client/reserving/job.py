@@ -16,6 +16,7 @@ from pathlib import Path
 import requests
 
 import tpunb
+from tpunb.client.reserving.names import is_default, slice_line
 from tpunb.client.reserving.registry import SliceRecord
 from tpunb.clusters.ray_api import RayApi
 from tpunb.clusters.slice_jobs import SliceJob, rekey_metadata
@@ -128,9 +129,10 @@ def why_gone(target: Target, record: SliceRecord) -> TpunbError | None:
 
 def ended_error(record: SliceRecord, reason: str, at: float | None = None) -> ReservationError:
     when = time.strftime(" It went at %H:%M:%S on %a %d %b.", time.localtime(at)) if at else ""
+    own_name = None if is_default(record.name) else record.name
     return ReservationError(
         f"The slice {record.name} is no longer held: {reason}.{when}",
-        f"Reserve again with: %tpu_slice {record.shape}"
+        f"Reserve again with: {slice_line(record.shape, record.slices, own_name)}"
         if record.shape
         else "The next %%tpu_driver cell starts a new one.",
     )

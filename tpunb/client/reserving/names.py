@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import os
 import re
 import secrets
@@ -11,6 +12,10 @@ from pathlib import PurePath
 
 from tpunb import settings
 from tpunb._util.names import LONGEST_NAME, read_name
+from tpunb.client.reserving import registry
+from tpunb.client.reserving.local_records import LocalRecord
+from tpunb.client.reserving.renames import this_notebook
+from tpunb.client.saves import records
 
 
 def slice_name(typed: str | None) -> str:
@@ -18,23 +23,52 @@ def slice_name(typed: str | None) -> str:
 
 
 def default_driver_name() -> str:
-    suffix = "-driver"
-    return _default_name()[: LONGEST_NAME - len(suffix)] + suffix
+    return _default_name(is_driver=True)
+
+
+def is_default(name: str) -> bool:
+    return name.startswith(f"{_prefix()}-")
+
+
+def slice_line(shape: object, slices: int, name: str | None = None) -> str:
+    """The magic that reserves such a slice, or finds it again."""
+    return (
+        f"%tpu_slice {shape}{f' --slices {slices}' * (slices > 1)}{f' --name {name}' * bool(name)}"
+    )
+
+
+def records_of_this_notebook() -> list[LocalRecord]:
+    """Its slices and drivers, and then its sessions."""
+    notebook = this_notebook()
+    return [*registry.of_notebook(notebook), *records.of_notebook(notebook)] if notebook else []
 
 
 def slug(text: str, length: int) -> str:
     return re.sub(r"[^a-z0-9_]+", "-", text.lower())[:length].strip("-")
 
 
-def _default_name() -> str:
-    parts = [slug(settings.owner(), 20), slug(settings.machine(), 20)]
-    if notebook := settings.notebook_path():
+def _default_name(is_driver: bool = False) -> str:
+    """A notebook keeps its name over a rename, and a new one at its old path gets another."""
+    suffix = "-driver" * is_driver
+    if not (notebook := this_notebook()):
+        return f"{_prefix()}-{_process_tag(os.getpid())}{suffix}".lstrip("-")
+    for record in records_of_this_notebook():
+        if is_default(record.name) and is_driver == (not record.shape):
+            return record.name
+    every: list[LocalRecord] = [*registry.all_records(), *records.all_records()]
+    taken = {record.name for record in every if record.notebook_now() not in (None, notebook)}
+
+    def candidate(salt: int) -> str:
         # The hash tells apart notebooks of one name in different folders.
-        digest = hashlib.sha256(os.fsencode(f"{settings.machine()}:{notebook}")).hexdigest()
-        parts += [slug(PurePath(notebook).stem, 30), digest[:4]]
-    else:
-        parts.append(_process_tag(os.getpid()))
-    return "-".join(filter(None, parts))
+        digest = hashlib.sha256(os.fsencode(f"{settings.machine()}:{notebook}{salt or ''}"))
+        parts = [_prefix(), slug(PurePath(notebook).stem, 30), digest.hexdigest()[:4]]
+        return "-".join(filter(None, parts))[: LONGEST_NAME - len(suffix)] + suffix
+
+    return next(name for name in map(candidate, itertools.count()) if name not in taken)
+
+
+def _prefix() -> str:
+    return "-".join(filter(None, [slug(settings.owner(), 20), slug(settings.machine(), 20)]))
 
 
 @functools.cache

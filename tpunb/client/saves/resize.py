@@ -44,7 +44,8 @@ def move_session(
             load.model_copy(update={"name": keeping.asleep, "is_wake": True}), on_stage
         )
         new.woken, keeping = status.restored, status.keeping
-    new._record.synced, new._record.notebook = old._record.synced, old._record.notebook
+    new._record = new._record.model_copy(update=old._record.notebook_fields())
+    new._record.note_synced(new._synced.values())
     registry.save(new._record)
     new._remember_session(keeping)
     return new

@@ -9,10 +9,10 @@ from typing import Any
 from tpunb.client.connection import Call
 from tpunb.client.notebook.arguments import split_names
 from tpunb.client.remote import ANSWER_S, Remote
+from tpunb.client.reserving.local_records import LocalRecord
 from tpunb.client.saves import asleep, records
 from tpunb.client.saves.records import SessionRecord
 from tpunb.client.stages import follow_stages, print_long_waits
-from tpunb.client.transfer.sync import SyncedFolder
 from tpunb.clusters.target import OnStage
 from tpunb.errors import SaveError, TpunbError, stopped
 from tpunb.protocol import messages as m
@@ -192,9 +192,9 @@ class Saving(Remote):
         keeping = self._ask_in_stages(keep, on_stage).keeping
         remarks, is_new = [keeping.remark], not earlier or earlier.job_id != self.job_id
         if keeping.asleep and earlier and not keep.is_fresh:
-            for root, home in earlier.synced.items():
+            for root, folder in earlier.synced_folders().items():
                 if root.exists():  # or the save's copy serves
-                    self._synced.setdefault(root, SyncedFolder(root, home))
+                    self._synced.setdefault(root, folder)
             super()._remember_synced()
         self._remember_session(keeping)
         if keeping.asleep:
@@ -244,9 +244,7 @@ class Saving(Remote):
 
     def _remember_session(self, keeping: m.Keeping) -> None:
         if keeping.store:
-            own = self._record.model_dump(
-                include={"target", "name", "job_id", "shape", "slices", "notebook", "synced"}
-            )
+            own = self._record.model_dump(include=set(LocalRecord.model_fields))
             records.write(
                 SessionRecord(
                     **own, owner=keeping.owner, store=keeping.store, others=keeping.others
@@ -258,4 +256,5 @@ class Saving(Remote):
     def _remember_synced(self) -> None:
         super()._remember_synced()
         if record := self._session():
-            records.update(record.model_copy(update={"synced": self._record.synced}))
+            record.note_synced(self._synced.values())
+            records.update(record)

@@ -6,15 +6,13 @@ import filecmp
 import shutil
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-import msgpack
-
-from tpunb._util.hostsets import name_hosts
 from tpunb._util.units import format_bytes
 from tpunb.client.transfer.stream import Transfer
 from tpunb.errors import TpunbError
 from tpunb.protocol import messages as m
+from tpunb.protocol.fetching import choose_files
 
 _BLOCK_BYTES = 4 << 20
 
@@ -23,25 +21,10 @@ def fetch_files(
     transfer: Transfer, pattern: str, hosts: Sequence[int], folder: Path, overwrite: bool
 ) -> list[Path]:
     request = m.BeginPull(parcel=transfer.id, kind="files", name=pattern, hosts=list(hosts))
-    versions: dict[str, dict[int, tuple[int, int, str]]] = {}
-    for host, data in transfer.ask(request).by_host.items():
-        for piece, (name, size, digest) in enumerate(msgpack.unpackb(data) if data else ()):
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise TpunbError(f"Host {host} named a file outside the folder: {name!r}.")
-            versions.setdefault(name, {})[host] = (piece, size, digest)
-    if not versions:
-        raise TpunbError(
-            f"No file matches {pattern!r} on {name_hosts(hosts)}.", "%tpu !ls shows what is there."
-        )
-    wanted = []
-    for name, by_host in versions.items():
-        differs = len({digest for *_, digest in by_host.values()}) > 1
-        for host, (piece, size, _) in list(by_host.items())[: None if differs else 1]:
-            wanted.append(
-                (host, piece, size, folder / (f"host-{host}/{name}" if differs else name))
-            )
+    chosen = choose_files(pattern, transfer.ask(request).by_host)
+    wanted = [(host, piece, size, folder / name) for host, piece, size, name in chosen]
     try:
-        return _write(transfer, sorted(wanted), folder, overwrite)
+        return _write(transfer, wanted, folder, overwrite)
     except (ConnectionError, TimeoutError):
         raise
     except OSError as error:

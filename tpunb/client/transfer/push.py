@@ -18,6 +18,7 @@ from tpunb.protocol import messages as m
 from tpunb.protocol.objects import Side
 from tpunb.protocol.values import Packed, pack
 
+_STACK_BYTES = 4 << 20
 _Item = tuple[m.Segment, Any]
 
 
@@ -82,19 +83,33 @@ def _sharded(transfer: Transfer, packed: Packed, sharding: str) -> list[_Item]:
     plan: m.ShardPlan = transfer.ask(
         m.PlanShards(parcel=transfer.id, header=packed.header, sharding=sharding)
     )
-    header, *wholes = _whole(packed, None)
-    items = [header]
-    for number, whole in enumerate(wholes):
+    items: list[_Item] = [(m.Segment(size=len(packed.header)), packed.header)]
+    alike: dict[int, list[int]] = {}
+    for number, kind in enumerate(plan.kinds or range(len(packed.arrays))):
+        alike.setdefault(kind, []).append(number)
+    for kind, numbers in alike.items():
         wanted: dict[arrays.Bounds, list[int]] = {}
         for host, own in enumerate(plan.by_host):
-            for bounds in own[number] or ():
+            for bounds in own[kind] or ():
                 wanted.setdefault(bounds, []).append(host)
-        array = np.asarray(whole[1])
-        for bounds, hosts in wanted.items():
-            part = array[arrays.index_of(bounds)]
-            items.append(
-                (m.Segment(size=part.nbytes, hosts=hosts, array=number, bounds=bounds), part)
-            )
-        if not wanted:  # it only came along with a function
-            items.append(whole)
+        size = packed.arrays[numbers[0]].nbytes
+        if not wanted:  # they only came along with a function
+            items += [(m.Segment(size=size, array=n), packed.arrays[n]) for n in numbers]
+        # Small arrays go together, since each segment has a cost of its own.
+        count = max(1, _STACK_BYTES // (size or 1))
+        for start in range(0, len(numbers), count) if wanted else ():
+            items += _parts(packed, numbers[start : start + count], wanted)
     return items
+
+
+def _parts(
+    packed: Packed, numbers: list[int], wanted: dict[arrays.Bounds, list[int]]
+) -> list[_Item]:
+    own = [np.asarray(packed.arrays[number]) for number in numbers]
+    stack = np.stack(own) if own[1:] else own[0][np.newaxis]
+    which: dict[str, Any] = {"stacked": numbers} if own[1:] else {"array": numbers[0]}
+    parts = {bounds: stack[(slice(None), *arrays.index_of(bounds))] for bounds in wanted}
+    return [
+        (m.Segment(size=part.nbytes, hosts=wanted[bounds], bounds=bounds, **which), part)
+        for bounds, part in parts.items()
+    ]

@@ -2,90 +2,104 @@
 
 from __future__ import annotations
 
-import os
+import json
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+import subprocess
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 
+from tpunb.client.transfer.sync import SyncedFolder, locate
 from tpunb.errors import TpunbError
 from tpunb.protocol import messages as m
 
-_SOURCES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host")
-_SOURCE_FLAGS = ("--no-index", "--pre", "--no-build-isolation", "--no-cache-dir", "--prefer-binary")
-_RESOLVING_FLAGS = ("-U", "--upgrade", "--no-deps", "--force-reinstall")
-_IGNORED = re.compile(r"-q+|--quiet|--hash=.*")
+# These choose what is installed. The rest say where from or how, and so go to all hosts.
+_RESOLVING = {
+    *("--upgrade", "--upgrade-strategy", "--no-deps", "--force-reinstall", "--ignore-installed"),
+    *("--require-hashes", "--group", "--requirements-from-script"),
+}
+# The install is quiet and private already.
+_MOOT = {"--quiet", "--progress-bar", "--user", "--break-system-packages", "--root-user-action"}
+_REFUSED = {"--target", "--prefix", "--root", "--python", "--report", "--dry-run", "--help"}
 _COMPARISONS = ("==", "!=", "~=", "<=", ">=", "<", ">")
-_DEEPEST = 10
+_LOCAL = re.compile(r"(-e )?([.~/][^\[]*|[^\[:@]*/[^\[:@]*|[^\[:@]*\.(?:whl|zip|tar\.gz))(\[.*\])?")
 
 
 def install_request(words: Iterable[str] | str) -> m.Install:
-    words = shlex.split(words) if isinstance(words, str) else list(words)
-    words = [word.rstrip(",") for word in words if word != ","]  # `optax, flax`
+    words = _tidy(shlex.split(words) if isinstance(words, str) else list(words))
     request = m.Install(requirements=[])
-    _read_words(words[1:] if words and words[0].lower() == "install" else words, request, Path(), 0)
-    if not request.requirements:
+    has_options = any(word.startswith("-") for word in words)
+    for flag, value in _ask_pip(words) if has_options else [("", word) for word in words]:
+        if flag in _REFUSED:
+            raise TpunbError(
+                f"%tpu_pip does not take {flag}.",
+                "It installs into a folder that goes with the slice.",
+            )
+        if flag in ("", "--editable"):
+            request.requirements.append(f"-e {value}" if flag else str(value))
+        elif flag == "--constraint":
+            request.constraints.append(str(value))
+        elif flag not in _MOOT:
+            own = request.options if flag in _RESOLVING else request.sources
+            own += [flag] if value is None else [flag, value]
+    if not request.requirements and "--group" not in request.options:
         raise TpunbError("No package was named.", "Give names, or a file with -r requirements.txt.")
     return request
 
 
-def _read_words(words: list[str], request: m.Install, folder: Path, depth: int) -> None:
-    rest = iter(words)
-    for word in rest:
-        flag, _, attached = (
-            word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
-        )
-        if _IGNORED.fullmatch(word):
-            continue
-        if request.requirements and _is_spaced_version(request.requirements[-1], word):
-            is_second = word.startswith(_COMPARISONS) and re.search(
-                "[=<>]", request.requirements[-1]
-            )
-            request.requirements[-1] += f",{word}" if is_second else word
-        elif not word.startswith("-") and not word.lower().endswith((".txt", ".in")):
-            request.requirements.append(word)
-        elif not word.startswith("-"):
-            _read_file(folder / word, request, depth)
-        elif flag in ("-r", "--requirement"):
-            _read_file(folder / (attached or _value(flag, rest)), request, depth)
-        elif flag in _SOURCES:
-            request.sources += [flag, attached or _value(flag, rest)]
-        elif word in _SOURCE_FLAGS:
-            request.sources.append(word)
-        elif word in (*_RESOLVING_FLAGS, "-qU", "-Uq"):
-            request.options.append(word)
-        else:
+def names_local_files(request: m.Install | None) -> bool:
+    return bool(request and any(map(_LOCAL.fullmatch, request.requirements)))
+
+
+def on_the_hosts(request: m.Install, synced: Iterable[SyncedFolder]) -> m.Install:
+    """With each local project or wheel at its place on the hosts."""
+    folders = list(synced)
+
+    def moved(line: str) -> str:
+        if not (local := _LOCAL.fullmatch(line)) or not (path := locate(local[2])).exists():
+            return line
+        if place := next(filter(None, (folder.place_of(path) for folder in folders)), None):
+            return f"{local[1] or ''}{f'./{place}' if place.name else '.'}{local[3] or ''}"
+        if local[1] and not Path(local[2]).is_absolute():
             raise TpunbError(
-                f"%tpu_pip does not take {flag[:40]}.",
-                "For your own code, use %tpu_sync." if flag in ("-e", "--editable") else "",
-                f"It takes -r, {', '.join(_RESOLVING_FLAGS + _SOURCES + _SOURCE_FLAGS)}.",
+                f"The hosts do not have {path}.", f"First run: %tpu_sync {shlex.quote(local[2])}"
             )
+        return line
+
+    return request.model_copy(update={"requirements": list(map(moved, request.requirements))})
 
 
-def _is_spaced_version(before: str, word: str) -> bool:
-    """As in `optax >= 0.2`, which a shell would never pass on but a magic does."""
-    return word.startswith(_COMPARISONS) or before.endswith(_COMPARISONS)
+def without_hashes(request: m.Install) -> m.Install:
+    """For a driver of revision 0."""
+    lines = [re.sub(r"\s--hash[= ].*", "", line) for line in request.requirements]
+    return request.model_copy(update={"requirements": lines})
 
 
-def _value(flag: str, rest: Iterator[str]) -> str:
-    if (value := next(rest, None)) is None:
-        raise TpunbError(f"{flag} needs a value.")
-    return value
+def _tidy(typed: list[str]) -> list[str]:
+    """Mends what only a magic passes on: `optax >= 0.2, flax`, or a bare file."""
+    words: list[str] = []
+    for word in (word.rstrip(",") for word in typed if word != ","):
+        before = words[-1] if words else ""
+        if before and (word.startswith(_COMPARISONS) or before.endswith(_COMPARISONS)):
+            is_second = word.startswith(_COMPARISONS) and re.search("[=<>]", before)
+            words[-1] += f",{word}" if is_second else word
+        elif word.lower().endswith((".txt", ".in")) and word[0] != "-" and not _takes_file(before):
+            words += ["-r", word]
+        elif words or word.lower() != "install":
+            words.append(word)
+    return words
 
 
-def _read_file(path: Path, request: m.Install, depth: int) -> None:
-    if depth > _DEEPEST:
-        raise TpunbError(f"{path} includes itself.")
-    try:
-        text = path.expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", "it is not UTF-8")
-        raise TpunbError(
-            f"Cannot read {path}: {cause}.", "Give a UTF-8 requirements file on this machine."
-        ) from None
-    for raw in text.replace("\\\n", " ").splitlines():
-        line = os.path.expandvars(re.sub(r"(^|\s)(#|--hash[= ]).*", "", raw).strip())
-        if line.startswith("-"):
-            _read_words(line.split(), request, path.parent, depth + 1)
-        elif line:
-            request.requirements.append(line)
+def _takes_file(word: str) -> bool:
+    return bool(re.fullmatch(r"-\w*[rcif]|--(requirement|.*constraint|.*-url|log)", word))
+
+
+def _ask_pip(words: list[str]) -> list[tuple[str, str | None]]:
+    script = Path(__file__).with_name("pip_parser.py")
+    done = subprocess.run(
+        [sys.executable, "-P", script], input=json.dumps(words), capture_output=True, text=True
+    )
+    if done.returncode:
+        raise TpunbError("pip cannot read that.", *done.stderr.strip().splitlines()[-4:])
+    return list(json.loads(done.stdout))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -26,46 +26,69 @@ _NEVER = GitIgnoreSpec.from_lines(
         ".*_cache/",
     ]
 )
-_REMEDY = "List it in a .gitignore, or sync a smaller folder. Keep data on shared storage."
+_REMEDY = "Leave some out with %tpu_sync --exclude or a .gitignore. %tpu_upload takes data."
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
+Skip = Callable[[str, str], None]  # takes a path, and the reason
 _Rules = list[tuple[str, GitIgnoreSpec]]  # each with the folder that it applies to
 
 
-def list_files(root: Path) -> dict[str, os.stat_result]:
-    """By path below `root`. Raises as soon as a limit is passed."""
+def list_files(
+    root: Path, exclude: Sequence[str] = (), skip: Skip = lambda *_: None
+) -> dict[str, os.stat_result]:
+    """By path below `root`. Raises as soon as the limits on the whole are passed."""
     found, total = {}, 0
-    for path, status in (
-        [(str(root), root.stat())]
-        if root.is_file()
-        else _walk(str(root), _rules_above(root), set())
-    ):
-        found[os.path.relpath(path, root if root.is_dir() else root.parent)] = status
-        total += status.st_size
+    if root.is_file():
+        if (status := root.stat()).st_size > MAX_FILE_BYTES:
+            raise TpunbError(f"{root} {_too_large(status)}.", "Send it with %tpu_upload.")
+        return {root.name: status}
+    own = [(str(root), _read_rules(exclude, "--exclude"))]
+    for path, status in _walk(str(root), _rules_above(root), own, set(), skip):
         if status.st_size > MAX_FILE_BYTES:
-            size, limit = format_bytes(status.st_size), format_bytes(MAX_FILE_BYTES)
-            raise TpunbError(
-                f"{path} is {size}, over the {limit} that sync takes for a file.", _REMEDY
-            )
+            skip(path, _too_large(status))
+            continue
+        found[os.path.relpath(path, root)] = status
+        total += status.st_size
         if total > MAX_TOTAL_BYTES or len(found) > MAX_FILES:
             limits = f"{format_bytes(MAX_TOTAL_BYTES)} or {MAX_FILES:,} files"
             raise TpunbError(f"{root} holds over {limits}, reached at {path}.", _REMEDY)
     return found
 
 
-def _walk(folder: str, rules: _Rules, above: set[str]) -> Iterator[tuple[str, os.stat_result]]:
+def is_utf8(name: str) -> bool:
+    return name.encode(errors="replace").decode() == name
+
+
+def _too_large(status: os.stat_result) -> str:
+    size, limit = format_bytes(status.st_size), format_bytes(MAX_FILE_BYTES)
+    return f"is {size}, over the {limit} that sync takes for a file"
+
+
+def _walk(
+    folder: str, rules: _Rules, own: _Rules, above: set[str], skip: Skip
+) -> Iterator[tuple[str, os.stat_result]]:
+    """`own` rules outrank every .gitignore."""
     if (real := os.path.realpath(folder)) in above:  # a link to a folder above it
         return
     rules = rules + _rules_in(folder)
     with os.scandir(folder) as entries:
         for entry in entries:
-            if _is_ignored(
-                entry.path + "/" * entry.is_dir(), entry.name + "/" * entry.is_dir(), rules
-            ):
+            try:
+                slash = "/" * entry.is_dir()
+                if _is_ignored(entry.path + slash, entry.name + slash, rules + own):
+                    continue
+                if not is_utf8(entry.name):
+                    skip(entry.path, "has a name that is not UTF-8")
+                elif entry.is_file():
+                    yield entry.path, entry.stat()
+                elif slash and not any(
+                    os.path.exists(f"{entry.path}/{m}") for m in _ENVIRONMENT_MARKS
+                ):
+                    yield from _walk(entry.path, rules, own, above | {real}, skip)
+            except FileNotFoundError:  # an editor's temporary file
                 continue
-            if entry.is_file():
-                yield entry.path, entry.stat()
-            elif entry.is_dir() and not os.path.exists(f"{entry.path}/pyvenv.cfg"):
-                yield from _walk(entry.path, rules, above | {real})
+            except OSError as error:
+                skip(entry.path, f"cannot be read ({error.strerror})")
 
 
 def _is_ignored(path: str, name: str, rules: _Rules) -> bool:
@@ -79,10 +102,14 @@ def _rules_in(folder: str) -> _Rules:
     if not os.path.isfile(file := f"{folder}/.gitignore"):
         return []
     lines = Path(file).read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+    return [(folder, _read_rules(lines, file))]
+
+
+def _read_rules(lines: Sequence[str], source: str) -> GitIgnoreSpec:
     try:
-        return [(folder, GitIgnoreSpec.from_lines(lines))]
+        return GitIgnoreSpec.from_lines(lines)
     except ValueError as error:
-        raise TpunbError(f"Cannot read {file}: {error}", "Mend or remove that line.") from None
+        raise TpunbError(f"Cannot read {source}: {error}", "Mend or remove that pattern.") from None
 
 
 def _rules_above(root: Path) -> _Rules:

@@ -63,11 +63,11 @@ class Transfer:
 
     def push(
         self,
-        kind: Literal["variables", "files"],
+        kind: Literal["variables", "files", "upload"],
         segments: Sequence[m.Segment],
         contents: Iterable[Any],
     ) -> None:
-        """`contents` gives each segment's bytes, and is read only as they are sent."""
+        """`contents` gives the segments' bytes, and is read only as they are sent."""
         total, sent = sum(segment.size for segment in segments), 0
         self.ask(m.BeginPush(parcel=self.id, kind=kind, segments=list(segments)))
         with self._post(wire.UPLOAD, total) as link:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 import msgpack
 
-from tpunb.client.transfer.source_tree import list_files
+from tpunb.client.transfer.source_tree import is_utf8, list_files
 from tpunb.client.transfer.stream import Transfer
 from tpunb.errors import TpunbError
 from tpunb.protocol import messages as m
+
+_MOST_NAMED = 5
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -23,13 +25,18 @@ def locate(path: str | os.PathLike[str]) -> Path:
 def find_root(path: str | os.PathLike[str]) -> Path:
     if not (root := locate(path)).exists():
         raise TpunbError(f"There is no {root} to sync.", "Give a folder or a file.")
+    if not is_utf8(str(root)):
+        raise TpunbError(f"The path {os.fsencode(root)!r} is not UTF-8.", "Rename it.")
     return root
 
 
 class SyncedFolder:
-    def __init__(self, root: Path, home: Path) -> None:
+    def __init__(self, root: Path, home: Path, exclude: Iterable[str] = ()) -> None:
         """`home` is the notebook's folder."""
         self.root, self.home = root, home
+        # As a shell completes them: `./data/` is the pattern `/data/`.
+        self.exclude = [pattern[1:] if pattern[:2] == "./" else pattern for pattern in exclude]
+        self._noted: set[str] = set()  # the paths that the user knows to be left out
         folder = root if root.is_dir() else root.parent
         is_package = (folder / "__init__.py").exists()
         # Below the notebook's folder it keeps its place, so that relative paths still work.
@@ -42,8 +49,20 @@ class SyncedFolder:
 
     def files(self) -> dict[str, Path]:
         """By their place on the hosts."""
-        folder = self.root if self.root.is_dir() else self.root.parent
-        return {str(self._place / path): folder / path for path in list_files(self.root)}
+        folder, skipped = self.root if self.root.is_dir() else self.root.parent, dict[str, str]()
+        found = list_files(self.root, self.exclude, skipped.__setitem__)
+        self._note(skipped)
+        return {str(self._place / path): folder / path for path in found}
+
+    def check(self) -> None:
+        """Raises if it is too large."""
+        list_files(self.root, self.exclude)
+
+    def place_of(self, path: Path) -> PurePosixPath | None:
+        """Where the hosts have this, if it is part of what is synced."""
+        if not path.is_relative_to(self.root):
+            return None
+        return self._place / path.relative_to(self.root if self.root.is_dir() else self.root.parent)
 
     def forget(self) -> None:
         """The hosts may have lost their copy."""
@@ -51,26 +70,39 @@ class SyncedFolder:
 
     def ship_changes(self, open_transfer: Callable[[], Transfer]) -> int:
         """Returns how many files it sent."""
-        before, now, contents = self._shipped or {}, {}, {}
+        if not self.root.exists():
+            if str(self.root) not in self._noted:
+                self._noted.add(str(self.root))
+                _say(
+                    f"{self.root} is gone, so it is not synced, and the hosts keep their copy. "
+                    "If it was renamed, %tpu_sync the new name, and %tpu_sync --off the old."
+                )
+            return 0
+        before, now, contents, skipped = self._shipped or {}, {}, {}, dict[str, str]()
         folder = self.root if self.root.is_dir() else self.root.parent
         try:
-            for path, status in list_files(self.root).items() if self.root.exists() else ():
-                name, stamp = (
-                    str(self._place / path),
-                    (status.st_ctime_ns, status.st_size, status.st_ino),
-                )
-                if name in before and before[name][0] == stamp:
-                    now[name] = before[name]
-                    continue
-                with contextlib.suppress(FileNotFoundError):  # an editor's temporary file
-                    contents[name] = (folder / path).read_bytes()
-                    mode = "x" if status.st_mode & 0o100 else "-"
-                    now[name] = (stamp, hashlib.sha256(contents[name]).hexdigest()[:16] + mode)
+            found = list_files(self.root, self.exclude, skipped.__setitem__)
         except OSError as error:
             raise TpunbError(
-                f"Cannot read {error.filename} to sync it: {error.strerror}.",
-                "List it in a .gitignore.",
+                f"Cannot read {error.filename} to sync it: {error.strerror}."
             ) from None
+        for path, status in found.items():
+            name, stamp = (
+                str(self._place / path),
+                (status.st_ctime_ns, status.st_size, status.st_ino),
+            )
+            if name in before and before[name][0] == stamp:
+                now[name] = before[name]
+                continue
+            try:
+                contents[name] = (folder / path).read_bytes()
+                mode = "x" if status.st_mode & 0o100 else "-"
+                now[name] = (stamp, hashlib.sha256(contents[name]).hexdigest()[:16] + mode)
+            except FileNotFoundError:  # an editor's temporary file
+                continue
+            except OSError as error:
+                skipped[str(folder / path)] = f"cannot be read ({error.strerror})"
+        self._note(skipped)
         if now != self._shipped:
             digests = {name: digest for name, (_, digest) in now.items()}
             header = msgpack.packb([str(self.root), str(self.import_root), digests, list(contents)])
@@ -79,3 +111,18 @@ class SyncedFolder:
                 transfer.push("files", [m.Segment(size=len(block)) for block in blocks], blocks)
             self._shipped = now
         return len(contents)
+
+    def _note(self, skipped: dict[str, str]) -> None:
+        new = sorted(skipped.keys() - self._noted)
+        self._noted = set(skipped)
+        if new:
+            lines = [f"  {os.path.relpath(path, self.home)} {skipped[path]}" for path in new]
+            if more := len(lines[_MOST_NAMED:]):
+                lines[_MOST_NAMED:] = [f"  and {more:,} more"]
+            remedy = "%tpu_upload takes data, and %tpu_sync --exclude ends this note."
+            _say("\n".join([f"These are not synced. {remedy}", *lines]))
+
+
+def _say(text: str) -> None:
+    printable = os.fsencode(text).decode(errors="backslashreplace")
+    print(f"tpunb: {printable}", file=sys.stderr, flush=True)

@@ -9,15 +9,16 @@ from collections.abc import Callable
 from typing import Literal
 
 from tpunb._util.hostsets import group_hosts, host_ranges, name_hosts
+from tpunb.driver.cells.questions import Questions
 from tpunb.driver.hosts.pool import Hosts
 from tpunb.driver.lockstep.stalls import Stall
 from tpunb.driver.lockstep.stopping import Stopping
+from tpunb.driver.output.cell_output import CellOutput
+from tpunb.driver.output.likeness import without_addresses
 from tpunb.driver.output.merge import PATIENCE_S
-from tpunb.driver.output.overflow import OutputLimit
-from tpunb.driver.output.transcript import Transcript, without_addresses
 from tpunb.protocol import host_events as events
-from tpunb.protocol.host_calls import Interrupt, StartCell
-from tpunb.protocol.messages import Finished, Note, Output, Piece, Raised, Run
+from tpunb.protocol.host_calls import GiveInput, Interrupt, StartCell
+from tpunb.protocol.messages import Finished, Note, Output, Piece, Raised, Respond, Run, Watching
 from tpunb.protocol.reports import describe_errors, describe_stacks
 
 _TICK_S = 0.05
@@ -31,8 +32,7 @@ class Cell:
         request: Run,
         indices: list[int],
         hosts: Hosts,
-        transcript: Transcript,
-        limit: OutputLimit,
+        output: CellOutput,
         publish: Callable[[Output | Finished], None],
     ) -> None:
         self.number, self.request = number, request
@@ -42,7 +42,8 @@ class Cell:
         self.waiting = ""  # what some hosts wait for, if others are late
         self.refusals: list[Stall] = []
         self.indices, self._hosts = indices, hosts
-        self._transcript, self._limit, self._publish = transcript, limit, publish
+        self._output, self._publish = output, publish
+        self._questions = Questions()
         self._errors: dict[int, events.Raised] = {}
         self._stop_points: dict[int, str] = {}
         self._stopped_by: Literal["interrupt", "timeout"] | None = None
@@ -66,10 +67,12 @@ class Cell:
     async def run(self) -> Finished:
         request = self.request
         hosts, label = host_ranges(self.indices), request.label or f"Cell {self.number}"
-        self._hosts.start_cell(
-            self.indices,
-            StartCell(request.code, self.number, hosts, label, request.first_line, request.profile),
+        start = StartCell(
+            request.code, self.number, hosts, label, request.first_line, request.profile
         )
+        watching = request.watching or Watching()
+        start.has_input, start.xmode = watching.can_answer, watching.xmode
+        self._hosts.start_cell(self.indices, start)
         timeout_at = time.monotonic() + (request.timeout_s or math.inf)
         while True:
             await asyncio.wait([self._over], timeout=_TICK_S)
@@ -78,7 +81,7 @@ class Cell:
                 return self._finish(now)
             if now >= timeout_at and not self._stopped_by:
                 self.stop("timeout")
-            self.show(self._limit.apply(self._transcript.drain(now)) + self._status_change(now))
+            self.show(self._output.drain(now) + self._status_change(now) + self._ask(now))
             if self._stopping and not self.is_stalled and self._stopping.is_stalled(now):
                 self.is_stalled = True  # the cell goes on, and still stops at the common step
                 self._publish(self._outcome())
@@ -96,7 +99,8 @@ class Cell:
         now = self._progress_at = time.monotonic()
         if isinstance(event, events.CellDone):
             self.running.discard(host)
-            self._transcript.finish(host, now)
+            self._questions.drop(host)
+            self._output.finish(host, now)
             self._first_finish = min(self._first_finish, now)
             if event.error:
                 self._errors[host] = event.error
@@ -105,7 +109,18 @@ class Cell:
             if not self.running and not self._over.done():
                 self._over.set_result(None)
         elif isinstance(event, events.Output):
-            self._transcript.add(host, event, now)
+            self._output.add(host, event, now)
+        elif isinstance(event, events.Prompt):
+            self._questions.add(host, event, now)
+
+    def respond(self, answer: Respond) -> None:
+        self._hosts.tell(GiveInput(answer.text), self._questions.answer(answer.question))
+
+    def _ask(self, now: float) -> list[Piece]:
+        if self.is_stopping:
+            self._hosts.tell(GiveInput(None), self._questions.abandon())
+        question = self._questions.next(self.running, now)
+        return [*self._output.drain(now + PATIENCE_S), question] if question else []
 
     def note_stop(self, why: Literal["interrupt", "timeout"]) -> None:
         self._stopped_by, self.is_stalled = self._stopped_by or why, False
@@ -133,9 +148,8 @@ class Cell:
         if self._stopping:
             self._stopping.close()
         for host in self.running:
-            self._transcript.finish(host, now)
-        pieces = self._limit.apply(self._transcript.drain(now))
-        self.show(pieces + self._transcript.closing_notes() + self._limit.closing_notes())
+            self._output.finish(host, now)
+        self.show(self._output.drain(now) + self._output.close())
         return self._outcome()
 
     def _outcome(self) -> Finished:
@@ -145,14 +159,19 @@ class Cell:
             stopped_by=self._stopped_by,
             stop_points=group_hosts(self._stop_points),
             still_running=sorted(self.running),
-            overflow_path=str(self._limit.path) if self._limit.path else None,
+            overflow_path=str(path) if (path := self._output.limit.path) else None,
         )
 
     def _grouped_errors(self) -> list[Raised]:
         groups: dict[tuple[str, ...], Raised] = {}
         for host, error in sorted(self._errors.items()):
+            frames = error.all_frames if error.wants_all_frames else error.traceback
             first = Raised(
-                hosts=[], name=error.name, message=error.message, traceback=error.traceback
+                hosts=[],
+                name=error.name,
+                message=error.message,
+                traceback=frames,
+                all_frames=error.all_frames,
             )
             key = (error.name, without_addresses(error.message), without_addresses(error.traceback))
             groups.setdefault(key, first).hosts.append(host)
@@ -168,6 +187,8 @@ class Cell:
             return f"No answer comes from {name_hosts(silent)}: it is frozen, swamped or cut off."
         if self._stopping:
             return self._stopping.describe() if now - self._stopped_at > PATIENCE_S else ""
+        if self._questions:
+            return ""
         if self._errors and now - self._first_finish > PATIENCE_S:
             said = f"{describe_errors(self._grouped_errors())}\nStill waiting for {running}."
             said = f"{said}\n{self.waiting}".strip()

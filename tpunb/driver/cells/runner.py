@@ -7,8 +7,10 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tpunb._util.hostsets import name_hosts, parse_hosts
+from tpunb.driver.cells.afterwords import Afterwords
 from tpunb.driver.cells.cell import Cell
 from tpunb.driver.cells.remarks import Remarks
 from tpunb.driver.gate import Gate
@@ -16,13 +18,14 @@ from tpunb.driver.hosts.pool import Hosts
 from tpunb.driver.lockstep.ledgers import Ledgers
 from tpunb.driver.lockstep.referee import Referee
 from tpunb.driver.lockstep.stall_reports import describe_differences, refused_cell
+from tpunb.driver.output.cell_output import CellOutput
 from tpunb.driver.output.overflow import OutputLimit, OverflowFolder
-from tpunb.driver.output.transcript import DisplayIds, Transcript
+from tpunb.driver.output.transcript import DisplayIds
 from tpunb.driver.state import Event, State
 from tpunb.errors import CellError, OutOfStepError, TpunbError
 from tpunb.protocol import host_events as events
 from tpunb.protocol.host_calls import Call, DescribeSmallVariables, R, ReadLibtpuErrors
-from tpunb.protocol.messages import Finished, Output, Raised, Run
+from tpunb.protocol.messages import Afterword, Finished, Output, Raised, Run
 from tpunb.protocol.reports import without_interrupts
 
 _CAUSED_BY_OTHERS = ("OutOfStepError", "KeyboardInterrupt", "CancelledError")
@@ -35,6 +38,8 @@ class CellRunner:
         self._numbers = itertools.count(1)
         self._checking: asyncio.Task[None] | None = None
         self.remarks = Remarks()
+        self.afterwords = Afterwords()
+        self._latest_on: dict[int, int] = {}  # each host's latest cell
         self.overflow = OverflowFolder()
         self.cell: Cell | None = None
         self.cells_ended = 0
@@ -63,22 +68,30 @@ class CellRunner:
         """The hosts that may yet launch something."""
         return {*(self.cell.running if self.cell else self._unfinished), *+self._callbacks}
 
-    async def run(self, request: Run, publish: Callable[[Output | Finished], None]) -> Finished:
+    async def run(
+        self, request: Run, publish: Callable[[Output | Afterword | Finished], Any]
+    ) -> Finished:
         count = len(self._hosts.by_index)
         indices = parse_hosts("all" if request.hosts is None else request.hosts, count)
         number = next(self._numbers)
-        transcript = Transcript(indices, self._display_ids)
+        pids = {index: self._hosts.by_index[index].report.pid for index in indices}
+        show = [host for host in (request.watching and request.watching.show) or () if host in pids]
         limit = OutputLimit(self.overflow, number, len(indices))
-        cell = self.cell = Cell(number, request, indices, self._hosts, transcript, limit, publish)
+        output = CellOutput(pids, show, self._display_ids, limit)
+        cell = self.cell = Cell(number, request, indices, self._hosts, output, publish)
+        self._latest_on.update(dict.fromkeys(indices, number))
         self.last_code, self.queue_may_drain = request.code, True
         self._referee.failed.clear()
         self.remarks.show_in(cell)
+        cell.show(self.afterwords.take_unseen())
         with self._gate.between(Event.CELL_BEGAN, Event.CELL_ENDED):
             try:
                 return await self._judge(cell, await cell.run())
             finally:
                 self.cell, self._unfinished = None, set(cell.running)
                 self.cells_ended += 1
+                if request.watching:
+                    self.afterwords.expect(number, indices, output, publish)
                 self._note_stall()
 
     async def run_callback(self, call: Call[R], indices: Sequence[int]) -> list[R | TpunbError]:
@@ -104,10 +117,10 @@ class CellRunner:
         cell = self.cell if self.cell and host in self.cell.running else None
         if isinstance(event, events.Note):
             self.note(event.text)
+        elif isinstance(event, events.Output):
+            self._pass_on(host, event, cell)
         elif cell:
             cell.receive(host, event)
-        elif isinstance(event, events.Output):
-            self.remarks.keep_output(host, event)
         if isinstance(event, events.Launched | events.CellDone) and event.ledger:
             self.ledgers.note(host, event.ledger)
         if isinstance(event, events.Waiting):
@@ -123,8 +136,20 @@ class CellRunner:
             if State.STUCK in self._gate:
                 self._note_stall()
 
+    def _pass_on(self, host: int, event: events.Output, running: Cell | None) -> None:
+        number = event.cell or self._latest_on.get(host, 0)
+        if self.afterwords.take(number, host, event):
+            return
+        if cell := self.cell if self.cell and self.cell.number == number else running:
+            cell.receive(host, event)
+        else:
+            self.remarks.keep_output(host, event)
+
     def watch(self) -> None:
         """Ends a wait for a launch that will never come. Call it now and then."""
+        self.afterwords.send()
+        if self.cell:
+            self.cell.show(self.afterwords.take_unseen())
         self._note_stall()
         if self.ledgers.has_changed and self.ledgers.mismatches(self.busy):
             if self.cell:

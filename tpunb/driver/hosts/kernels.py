@@ -122,8 +122,12 @@ class Kernels:
         self.runner.overflow.remove()
 
     def _on_event(self, host: int, event: events.Event) -> None:
+        if isinstance(event, events.Computing) and not self.runner.cell:
+            return  # a thread that was left spinning keeps no chips
         self._on_activity()
         match event:
+            case events.Computing():
+                pass
             case events.Setting(name, value):
                 self.settings.note(host, name, value)
             case events.Comm(kind, key, content, buffers):

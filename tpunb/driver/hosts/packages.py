@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from tpunb.driver.hosts.pool import Hosts, OnStage
 from tpunb.errors import TpunbError
+from tpunb.protocol import WORK_FOLDER
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol import messages as m
 
@@ -15,6 +16,7 @@ class Packages:
     def __init__(self, hosts: Hosts, on_stage: OnStage) -> None:
         self._hosts, self._on_stage = hosts, on_stage
         self._done: list[tuple[m.Install, list[str]]] = []
+        self._await_files: list[tuple[m.Install, list[str]]] = []
 
     def has(self, request: m.Install) -> bool:
         return any(request == earlier for earlier, _ in self._done)
@@ -25,7 +27,7 @@ class Packages:
         lists = dict.fromkeys(tuple(request.sources) for request, own in self._done if own)
         plain = [own for own in lists if not any(re.search("://.*[@?]", word) for word in own)]
         sources = [word for own in plain for word in own]
-        return m.Install(requirements=list(pins.values()), sources=sources)
+        return m.Install(requirements=list(map(_without_hash, pins.values())), sources=sources)
 
     async def install(
         self, request: m.Install, env: Mapping[str, str]
@@ -35,26 +37,45 @@ class Packages:
             raise TpunbError("Nothing was installed: the slice has no hosts.", "Run %tpu_restart.")
         self._on_stage("Resolving the packages", "")
         try:
-            arguments = [*request.options, *request.sources, *request.requirements]
-            pins = await self._hosts.actors.links[0].ask(calls.ResolvePackages(arguments, env))
+            arguments = [*request.options, *request.sources]
+            resolve = calls.ResolvePackages(
+                arguments, request.requirements, request.constraints, env
+            )
+            pins = await self._hosts.actors.links[0].ask(resolve)
             modules = await self._install(request, pins, env)
         except TpunbError as error:
             raise TpunbError(f"Nothing was installed. {error}") from None
         finally:
             await self._hosts.try_ask(calls.AbandonPackages(), wait_s=5)
         self._done.append((request, pins))
-        return pins, modules
+        return list(map(_without_hash, pins)), modules
 
     async def repeat(self, env: Mapping[str, str]) -> None:
-        """On new hosts, after one was lost."""
+        """On new hosts, after one was lost. Synced projects have yet to come back."""
         for request, pins in self._done:
+            if local := [pin for pin in pins if WORK_FOLDER in pin]:
+                self._await_files.append((request, local))
+                pins[:] = [pin for pin in pins if pin not in local]
             await self._install(request, pins, env)
+
+    def take_projects(self) -> list[m.Install]:
+        """What `repeat` left out, unless a save has brought it since."""
+        waiting, self._await_files, there = self._await_files, [], self.as_one().requirements
+        return [
+            m.Install(requirements=pins, options=["--no-deps"], sources=request.sources)
+            for request, pins in waiting
+            if not set(pins) <= set(there)
+        ]
 
     async def _install(
         self, request: m.Install, pins: list[str], env: Mapping[str, str]
     ) -> list[str]:
         if not pins:
             return []
-        self._on_stage("Installing on every host", ", ".join(pins)[:200])
-        await self._hosts.ask(calls.StagePackages([*request.sources, *pins], env))
+        self._on_stage("Installing on every host", ", ".join(map(_without_hash, pins))[:200])
+        await self._hosts.ask(calls.StagePackages(request.sources, pins, env))
         return (await self._hosts.ask(calls.CommitPackages()))[0]
+
+
+def _without_hash(pin: str) -> str:
+    return pin.partition(" --hash")[0]

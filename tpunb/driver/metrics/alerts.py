@@ -23,7 +23,11 @@ Window = Mapping[str, Sequence[Sequence[float]]]
 
 
 def find(
-    window: Window, host_of: Sequence[int], idle_s: float, idle_left_s: float
+    window: Window,
+    host_of: Sequence[int],
+    idle_s: float,
+    idle_left_s: float,
+    is_running: bool = False,
 ) -> list[Finding]:
     found = [
         _lagging(window, host_of) or _uneven_work(window, host_of),
@@ -31,9 +35,13 @@ def find(
         _uneven_memory(window, host_of),
     ]
     if idle_s >= _IDLE_S:
+        quiet, left = format_duration(idle_s // 60 * 60), format_duration(idle_left_s)
         text = (
-            f"The slice has been idle for {format_duration(idle_s // 60 * 60)}. It is released in "
-            f"{format_duration(idle_left_s)}; %tpu_release gives it back now."
+            f"The running cell has computed and printed nothing for {quiet}. Unless it does, the "
+            f"slice is released in {left}."
+            if is_running
+            else f"The slice has been idle for {quiet}. It is released in {left}; "
+            "%tpu_release gives it back now."
         )
         found.append(Finding(kind="idle", text=text))
     return [finding for finding in found if finding]

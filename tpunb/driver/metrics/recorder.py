@@ -76,7 +76,9 @@ class Recorder:
             values=b"".join(frame.values for frame in frames),
             gaps=self._gaps,
             cells=[cell for cell in self._cells if (cell.end or math.inf) >= begin],
-            findings=alerts.find(self._window(), self._host_of, idle_s, status.idle_left_s),
+            findings=alerts.find(
+                self._window(), self._host_of, idle_s, status.idle_left_s, status.state == "running"
+            ),
             status=status.model_copy(update={"hosts": []}),
         )
 

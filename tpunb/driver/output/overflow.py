@@ -83,7 +83,9 @@ class OutputLimit:
                 return self._limit_text(piece)
             case Display(kind="display", late=late):
                 self._displays_left -= not late
-                self._display_bytes_left -= 0 if late else len(piece.bundle)
+                self._display_bytes_left -= (
+                    0 if late else len(piece.bundle) * (1 + len(piece.variants))
+                )
                 if min(self._displays_left, self._display_bytes_left) < 0:
                     return [] if late else self._spill(piece.hosts, f"{piece.bundle}\n")
             case Bar() if piece.slot >= MAX_DISPLAYS:
@@ -97,7 +99,9 @@ class OutputLimit:
         if size <= room:
             return [piece]
         cut = piece.text.rfind("\n", 0, room * len(piece.text) // size) + 1
-        shown: list[Piece] = [piece.model_copy(update={"text": piece.text[:cut]})] if cut else []
+        shown: list[Piece] = (
+            [piece.model_copy(update={"text": piece.text[:cut], "variants": {}})] if cut else []
+        )
         return shown + self._spill(piece.hosts, piece.text[cut:])
 
     def _spill(self, hosts: list[int], text: str) -> list[Piece]:

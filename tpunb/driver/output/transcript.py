@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import datetime
 import hashlib
 import itertools
-import re
 import uuid
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tpunb._util.hostsets import name_hosts
+from tpunb.driver.output import likeness
 from tpunb.driver.output.common_text import CommonText
 from tpunb.driver.output.lines import LineBuffer
 from tpunb.driver.output.merge import PATIENCE_S, Merged, Merger
@@ -22,12 +23,7 @@ _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 _OPEN_LINE_DELAY_S = 0.2
 _OPEN_LINE_CHARS = 2000
 _REMEMBERED_DISPLAYS = 20_000
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+(?=[>;,])")
-
-
-def without_addresses(text: str) -> str:
-    """Default reprs hold a memory address, which differs between hosts and says nothing."""
-    return _ADDRESS.sub("", text)
+_MOST_VARIANT_CHARS = 4 << 20
 
 
 class DisplayIds:
@@ -82,8 +78,12 @@ class Bars:
 
 
 class Transcript:
-    def __init__(self, hosts: Iterable[int], display_ids: DisplayIds) -> None:
+    def __init__(
+        self, hosts: Iterable[int], display_ids: DisplayIds, pids: Mapping[int, int] | None = None
+    ) -> None:
         hosts = sorted(hosts)
+        self._pids = pids or {}
+        self._speaker = hosts[0]  # of the latest display, whose ids the next may refer to
         self._hosts, self._merger = hosts, Merger(hosts)
         self._common: CommonText | None = CommonText(hosts)  # None while text goes line by line
         self._ready: list[Piece] = []
@@ -96,6 +96,12 @@ class Transcript:
         self._open_line: OpenLine | None = None
         self._late_hosts: set[int] = set()
 
+    def sequel(self) -> Transcript:
+        """For what comes after the cell's end. Bars go on where they are."""
+        sequel = Transcript(self._hosts, self._display_ids, self._pids)
+        sequel._bars = self._bars
+        return sequel
+
     def add(self, host: int, event: events.Output, now: float) -> None:
         if self._common is not None:
             if isinstance(event, events.Text) and self._common.offer(
@@ -106,7 +112,7 @@ class Transcript:
         match event:
             case events.Text(stream, text):
                 for line in self._lines[host, stream].feed(text, now):
-                    self._merger.add(host, (stream, line), None, now)
+                    self._add_line(host, stream, line, now)
             case events.Display(kind, bundle, own_id):
                 self._close_lines(host, now)
                 self._add_display(host, kind, bundle, own_id, now)
@@ -132,8 +138,7 @@ class Transcript:
         merged = self._merger.drain(now)
         for (kind, hosts, late), run in itertools.groupby(merged, _kind_hosts_lateness):
             if kind in _STREAMS:
-                text = "".join(item.key[1] for item in run)
-                pieces.append(Text(hosts=list(hosts), stream=kind, text=text, late=late))
+                pieces.append(_text_piece(kind, hosts, list(run), late))
             else:
                 pieces += [piece for item in run for piece in self._rich_pieces(item)]
             if late and kind in (*_STREAMS, "display", "result"):
@@ -167,12 +172,14 @@ class Transcript:
         for host, ended in self._finished.items():
             self._close_lines(host, ended)
 
+    def _add_line(self, host: int, stream: Stream, line: str, now: float) -> None:
+        alike = likeness.of_line(line, host, self._pids.get(host, 0), datetime.date.today())
+        self._merger.add(host, (stream, alike), line, now)
+
     def _add_display(
         self, host: int, kind: str, bundle: str, own_id: str | None, now: float
     ) -> None:
-        # Host 0's widget stands for the others', which send nothing in its place.
-        is_widget = f'"{WIDGET_VIEW}":' in bundle or bundle.startswith('{"data": {}')
-        compared = "" if is_widget else without_addresses(bundle)
+        compared = "" if _is_widget(bundle) else likeness.of_display(bundle)
         digest = hashlib.sha256(compared.encode()).hexdigest()[:24]
         shared_id = None
         if own_id and kind == "update":
@@ -194,15 +201,22 @@ class Transcript:
                 return self._bars.place(slot)
         kind, _, display_id = item.key
         hosts = list(item.payloads)
+        if self._speaker not in hosts and not item.late:
+            self._speaker = hosts[0]
         bundle = item.payloads[hosts[0]]
-        return [
-            Display(hosts=hosts, kind=kind, bundle=bundle, display_id=display_id, late=item.late)
-        ]
+        if self._speaker in hosts and not _is_widget(bundle):
+            bundle = item.payloads[self._speaker]
+        shown = Display(
+            hosts=hosts, kind=kind, bundle=bundle, display_id=display_id, late=item.late
+        )
+        if len(bundle) * len(hosts) <= _MOST_VARIANT_CHARS and not _is_widget(bundle):
+            shown.variants = {host: own for host, own in item.payloads.items() if own != bundle}
+        return [shown]
 
     def _close_lines(self, host: int, now: float) -> None:
         for stream in _STREAMS:
             if line := self._lines[host, stream].close():
-                self._merger.add(host, (stream, line), None, now)
+                self._add_line(host, stream, line, now)
 
     def _find_open_line(self, now: float) -> OpenLine | None:
         for (host, stream), lines in self._lines.items():
@@ -214,6 +228,18 @@ class Transcript:
                 ]
                 return OpenLine(hosts=writers, stream=stream, text=text[:_OPEN_LINE_CHARS])
         return None
+
+
+def _is_widget(bundle: str) -> bool:
+    """Host 0's widget stands for the others', which send nothing in its place."""
+    return f'"{WIDGET_VIEW}":' in bundle or bundle.startswith('{"data": {}')
+
+
+def _text_piece(stream: Stream, hosts: tuple[int, ...], run: list[Merged], late: bool) -> Text:
+    texts = {host: "".join(item.payloads[host] for item in run) for host in hosts}
+    text = texts[hosts[0]]
+    variants = {host: own for host, own in texts.items() if own != text}
+    return Text(hosts=list(hosts), stream=stream, text=text, late=late, variants=variants)
 
 
 def _kind_hosts_lateness(item: Merged) -> tuple[Any, tuple[int, ...], bool]:

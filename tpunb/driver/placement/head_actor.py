@@ -73,8 +73,8 @@ async def _install_ipykernel(link: Link, on_stage: OnStage) -> None:
     """Not as the job's runtime env, which every worker of the job would then build too."""
     on_stage("Installing ipykernel", "an image with ipykernel skips this")
     try:
-        pins = await link.ask(calls.ResolvePackages([versions.IPYKERNEL], {}))
-        await link.ask(calls.StagePackages(pins, {}))
+        pins = await link.ask(calls.ResolvePackages([], [versions.IPYKERNEL], [], {}))
+        await link.ask(calls.StagePackages([], pins, {}))
     except TpunbError as error:
         raise ReservationError(
             "The head lacks ipykernel, and it could not be installed.",

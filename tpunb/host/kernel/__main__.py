@@ -24,7 +24,7 @@ from tpunb.host.kernel.lockstep.guard import Guard
 from tpunb.host.kernel.lockstep.interrupts import Interrupts
 from tpunb.host.kernel.lockstep.launch_reports import report_launches
 from tpunb.host.kernel.lockstep.ledger import Ledger
-from tpunb.host.kernel.output import progress_bars
+from tpunb.host.kernel.output import origins, progress_bars
 from tpunb.host.kernel.output.outbox import Outbox
 from tpunb.host.kernel.reload.reloader import Reloader
 from tpunb.host.kernel.saves.preemption import Preemption
@@ -81,20 +81,23 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
             report, own_services = _start_jax(plan, shell, guard, agreement, services, reloader)
             own_services.append(Preemption(guard, outbox))
             barriers.watch()
+            kernel.prompts.watch_jax()
             settings.watch(outbox)
     except Exception as error:
         side.answer(call_id, ReservationError(f"{type(error).__name__}: {error}"))
         return
-    report = dataclasses.replace(report, warnings=warnings)
+    report = dataclasses.replace(report, warnings=warnings, pid=os.getpid())
     fallback.warn_through(lambda warning: outbox.send(Note(warning)))
     kernel.session.comms.is_shown = report.process_index == 0
     workspace.extend_path()
+    origins.pass_on_to_threads()
     gc.freeze()
     gc.enable()
 
     def report_ready() -> None:
         side.serve(
             services,
+            kernel.prompts,
             guard,
             agreement,
             waits,

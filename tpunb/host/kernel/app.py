@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import ctypes
 import json
 import sys
@@ -21,7 +22,9 @@ from tpunb._util.units import format_bytes
 from tpunb.host.kernel.lockstep.interrupts import Interrupts
 from tpunb.host.kernel.lockstep.ledger import Ledger
 from tpunb.host.kernel.output.comms import Comms
+from tpunb.host.kernel.output.origins import Origin, origin
 from tpunb.host.kernel.output.outbox import Outbox
+from tpunb.host.kernel.prompts import Prompts
 from tpunb.host.kernel.shell import HostShell
 from tpunb.protocol import WIDGET_VIEW
 from tpunb.protocol.host_calls import StartCell
@@ -80,6 +83,8 @@ class HostKernel(IPythonKernel):
     shell: HostShell
     session: OutboxSession
     outbox: Outbox
+    prompts: Prompts
+    context: contextvars.Context  # one for all cells, as NumPy keeps its options there
     ledger: Ledger
     before_cell: Callable[[], None]
     after_cell: Callable[[], CellDone]
@@ -87,15 +92,22 @@ class HostKernel(IPythonKernel):
     async def run_slice_cell(self, cell: StartCell) -> None:
         """Not through Jupyter's shell channel, whose messages would double a short cell's time."""
         self.shell.interrupts.install()  # an earlier cell may have replaced the handler
-        self.shell.begin_cell(cell.label, cell.first_line)
+        self.shell.begin_cell(cell.label, cell.first_line, cell.xmode)
+        self.prompts.begin_cell(cell.has_input)
+        origin.set(own := Origin(cell.number))
+        self.context.run(origin.set, own)
         try:
             with self.shell.interrupts.cell(cell.number):
                 self.session.comms.begin_cell(cell.number)
                 self.before_cell()
                 with self._traced_as(cell.profile):
-                    await self._run(cell.code)
+                    try:
+                        await self._run(cell.code)
+                    finally:
+                        self.prompts.wait_for_breakpoints()
         except BaseException:  # the driver must hear of the cell's end, whatever went wrong
             self.shell.showtraceback()
+        self.prompts.end_cell()
         _LIBC.fflush(None)  # C's stdout is block-buffered on a pipe
         self.outbox.send(self.after_cell())
 
@@ -103,10 +115,17 @@ class HostKernel(IPythonKernel):
         shell = self.shell
         transformed = shell.transform_cell(code) if _may_await(code) else None
         if not (transformed and shell.should_run_async(code, transformed_cell=transformed)):
-            shell.run_cell(code, store_history=True)
+            self.context.run(shell.run_cell, code, store_history=True)
             return
-        run = shell.run_cell_async(code, store_history=True, transformed_cell=transformed)
-        shell.interrupts.awaiting = task = asyncio.ensure_future(run)
+
+        async def run() -> Any:
+            try:
+                return await shell.run_cell_async(code, True, transformed_cell=transformed)
+            finally:  # a task works in a copy of the context
+                for variable, value in contextvars.copy_context().items():
+                    self.context.run(variable.set, value)
+
+        shell.interrupts.awaiting = task = self.context.run(asyncio.ensure_future, run())
         result = None
         try:
             result = await task
@@ -145,8 +164,9 @@ def create_app(folder: str, outbox: Outbox, interrupts: Interrupts) -> IPKernelA
         outstream_class=None,
     )
     app.initialize([])
-    app.kernel.outbox = outbox
+    app.kernel.outbox, app.kernel.prompts = outbox, Prompts(outbox)
     # Results and Output widgets expect a request to belong to.
     app.kernel.shell.set_parent({"header": session.msg_header("execute_request")})
     app.kernel.shell.attach(interrupts)
+    app.kernel.context = contextvars.copy_context()
     return app

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -26,8 +27,8 @@ class Services:
         self._reported_names: list[str] = []
         self.chip_of: dict[int, int] = {}
 
-    def ping(self, call: calls.Ping) -> None:
-        pass
+    def ping(self, call: calls.Ping) -> list[int]:
+        return [thread.native_id or 0 for thread in threading.enumerate() if _is_pythons(thread)]
 
     def start_cell(self, call: calls.StartCell) -> None:
         self._guard.begin_cell(call.number, call.hosts)
@@ -87,9 +88,14 @@ class Services:
 
         def run() -> None:
             try:
-                outcome.set_result(work())
+                outcome.set_result(self._kernel.context.run(work))
             except BaseException as error:
                 outcome.set_exception(error)
 
         self._kernel.io_loop.add_callback(run)
         return outcome
+
+
+def _is_pythons(thread: threading.Thread) -> bool:
+    """Not one of the runtime's that has run a callback, nor one of tpunb's own."""
+    return not thread.name.startswith(("Dummy-", "tpunb-"))

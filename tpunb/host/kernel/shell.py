@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
-import getpass
+import gc
 import re
 import shutil
 import subprocess
 import sys
+import threading
 from typing import Any, NoReturn
 
 from ipykernel.zmqshell import ZMQInteractiveShell
-from IPython.core.error import StdinNotImplementedError
 
 from tpunb.host.kernel.lockstep.interrupts import Interrupts
 from tpunb.host.kernel.output.tracebacks import CellCompiler, describe_exception
@@ -25,20 +24,25 @@ class HostShell(ZMQInteractiveShell):
     compile: CellCompiler
     interrupts: Interrupts
     last_traceback: Any = None  # it holds the frames' arrays, so only until the next cell
-    debugger: Any = None
+    post_mortem: Any = None
     is_in_cell = False
     _error: Raised | None = None
+    _latest_error: Raised | None = None  # for %tb
+    _notebooks_xmode: str | None = None
 
     def __init__(self, **traits: Any) -> None:
         super().__init__(**{**traits, "compiler_class": CellCompiler})
 
     def attach(self, interrupts: Interrupts) -> None:
         self.interrupts = interrupts
-        builtins.input = getpass.getpass = _refuse_input
-        sys.breakpointhook = _refuse_input
+        sys.argv = ["tpunb"]  # as for a script with no arguments
 
-    def begin_cell(self, label: str, first_line: int) -> None:
-        self._error = self.last_traceback = self.debugger = self.last_execution_result = None
+    def begin_cell(self, label: str, first_line: int, xmode: str | None) -> None:
+        has_raised = self.last_traceback is not None
+        self._error = self.last_traceback = self.post_mortem = self.last_execution_result = None
+        if has_raised:
+            self._free_frames()
+        self._notebooks_xmode = xmode
         self.is_in_cell = True
         self.compile.label, self.compile.first_line = label, first_line
 
@@ -73,12 +77,34 @@ class HostShell(ZMQInteractiveShell):
 
     def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
         error, traceback = (exc_tuple or sys.exc_info())[1:]
-        if error is not None:
+        if error is None:  # %tb
+            _print_error(self._latest_error, with_all_frames=True)
+        elif not self.is_in_cell or threading.current_thread() is not threading.main_thread():
+            self.print_traceback(error)  # a widget's callback
+            self.last_traceback = traceback
+        else:
             with contextlib.suppress(KeyboardInterrupt), self.interrupts:
-                self._error = describe_exception(error, traceback, self.compile)
+                self._error = self._latest_error = self._describe(error, traceback)
                 self.last_traceback = traceback
-            if self._error and not self.is_in_cell:  # a widget's callback
-                print("{traceback}\n{name}: {message}".format(**vars(self._error)), file=sys.stderr)
+
+    def print_traceback(self, error: BaseException) -> None:
+        raised = self._describe(error, error.__traceback__)
+        _print_error(raised, raised.wants_all_frames)
+
+    def _describe(self, error: BaseException, traceback: Any) -> Raised:
+        own = self.InteractiveTB.mode
+        xmode = self._notebooks_xmode if self._notebooks_xmode and own == "Context" else own
+        return describe_exception(error, traceback, self.compile, xmode)
+
+    def _format_exception_for_storage(self, *_: Any, **__: Any) -> dict[str, Any]:
+        # IPython 9 would keep the traceback, and with it every array in its frames.
+        return {}
+
+    def _free_frames(self) -> None:
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+            vars(sys).pop(name, None)
+        self.InteractiveTB.tb = None
+        gc.collect()  # an exception and its frames form a cycle
 
     def showsyntaxerror(self, *_: Any, **__: Any) -> None:
         self.showtraceback()
@@ -100,8 +126,9 @@ class HostShell(ZMQInteractiveShell):
         return contextlib.nullcontext()
 
 
-def _refuse_input(*_: Any, **__: Any) -> NoReturn:
-    raise StdinNotImplementedError(
-        "A slice cell cannot read input: it runs on every host at once. Ask in a plain cell and "
-        "send the answer with %tpu_push, or forward a token with --env."
-    )
+def _print_error(error: Raised | None, with_all_frames: bool) -> None:
+    if error is None:
+        print("No traceback available to show.", file=sys.stderr)
+        return
+    frames = error.all_frames if with_all_frames else error.traceback
+    sys.stderr.write(f"{frames}\n{error.name}: {error.message}\n".lstrip())

@@ -5,8 +5,9 @@ from __future__ import annotations
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
+from tpunb._util.hostsets import name_hosts, parse_hosts
 from tpunb.client.notebook.arguments import LineParser
-from tpunb.client.notebook.current import current
+from tpunb.client.notebook.current import current, in_use
 from tpunb.client.notebook.lines import RUN, split_statement
 from tpunb.errors import TpunbError
 from tpunb.magics.remotes import join, remote_for
@@ -15,9 +16,10 @@ _WAIT = LineParser("%tpu_wait", "[--driver]", driver=True)
 _STACKS = LineParser("%tpu_stacks", "[--driver]", driver=True)
 _CHECK = LineParser("%tpu_check", "NAME…")
 _CHECK.add_argument("names", nargs="+")
-_DEBUG = LineParser("%tpu_debug", "[HOST] [--driver]", driver=True)
-_DEBUG.add_argument("host", nargs="?")
-_DEBUG.add_argument("--host", dest="named_host")
+_SHOW = LineParser("%tpu_show", "[HOSTS]")
+_SHOW.add_argument("hosts", nargs="*")
+_OUTPUT = LineParser("%tpu_output", "HOSTS")
+_OUTPUT.add_argument("hosts", nargs="+")
 
 
 @magics_class
@@ -26,12 +28,13 @@ class CellMagics(Magics):
 
     @cell_magic("tpu")  # type: ignore[arg-type]
     def tpu_cell(self, line: str, cell: str) -> None:
-        """%%tpu [--hosts 0,2-3] [--timeout 10m] [--background] [--resume] [-i NAME] [-o NAME]
+        """%%tpu [--hosts 0,2-3] [--show 0] [--timeout 10m] [--background] [--resume] [-i A] [-o A]
 
         Run the cell on every host of the slice, each in its own lasting namespace. Output that is
         the same on all hosts appears once.
 
         --hosts 0,2-3      Only these hosts, numbered by jax.process_index().
+        --show 0           Show only these hosts' output. Errors always show.
         --timeout 10m      Stop the cell after this long, and fail it.
         --background       Free the notebook. Output keeps arriving, and %tpu_wait joins the cell.
         --resume           After a lost host, load the newest save and run the cell again.
@@ -56,6 +59,7 @@ class CellMagics(Magics):
         Run one statement on every host of the slice. Options go first, and a value is one word.
 
         --hosts 0,2-3      Only these hosts, numbered by jax.process_index().
+        --show 0           Show only these hosts' output. Errors always show.
         --timeout 10m      Stop the statement after this long, and fail it.
         --background       Free the notebook. %tpu_wait joins the statement.
         --resume           After a lost host, load the newest save and run it again.
@@ -117,37 +121,42 @@ class CellMagics(Magics):
             print(difference or f"{name} is equal on all hosts.")
 
     @line_magic
-    def tpu_debug(self, line: str) -> None:
-        """%tpu_debug [HOST] [--driver]
+    def tpu_show(self, line: str) -> None:
+        """%tpu_show [HOSTS]
 
-        Open pdb on the last cell's error. A collective there is refused, since only one host
-        would launch it.
+        Choose whose output slice cells show from now on. Errors always show. Bare, it says whose.
 
-        HOST, --host HOST  The host to look at. By default the first that raised.
-        --driver           Look at the driver's error instead.
+        HOSTS  Like 0 or 0,2-3, or all. At first it is TPUNB_SHOW, or else all.
 
         Example:
-            %tpu_debug 2
+            %tpu_show 0
         """
-        from IPython.core.error import StdinNotImplementedError
+        from tpunb.magics.commands.run_cell import usual_show
 
-        from tpunb._util.hostsets import parse_hosts
-        from tpunb.protocol.messages import Debug
+        if typed := " ".join(_SHOW.parse(line).hosts):
+            usual_show(typed)  # which refuses what is mistyped
+            in_use.show = typed
+        hosts = usual_show()
+        print(f"Slice cells show the output of {name_hosts(hosts) if hosts else 'all hosts'}.")
 
-        options = _DEBUG.parse(line)
-        remote = remote_for(self.shell, options.driver)
-        typed = options.host or options.named_host
-        [host, *others] = parse_hosts(
-            typed or remote.status().raised_on[:1] or 0, len(remote.hosts)
-        )
-        if others:
-            _DEBUG.error("it looks at one host")
-        command = None
-        try:
-            while (printed := remote.ask(Debug(host=host, command=command))) is not None:
-                print(printed, end="")
-                command = input(f"(host {host}) ")
-        except (KeyboardInterrupt, EOFError):
-            pass
-        except StdinNotImplementedError:
-            raise TpunbError("%tpu_debug needs a front end that can ask for input.") from None
+    @line_magic
+    def tpu_output(self, line: str) -> None:
+        """%tpu_output HOSTS
+
+        Show what these hosts wrote in the last slice cell, unmerged, even if --show hid it.
+
+        Example:
+            %tpu_output 2
+        """
+        from tpunb.magics.display.cell_view import CellView
+        from tpunb.magics.display.destination import Destination
+
+        hosts = parse_hosts(" ".join(_OUTPUT.parse(line).hosts), len(current().hosts))
+        if not in_use.output:
+            raise TpunbError("No slice cell has run in this kernel yet.")
+        for host in hosts:
+            pieces = in_use.output.pieces_of(host)
+            with CellView(Destination(self.shell), hosts) as view:
+                view.show(list(pieces))
+            if not pieces:
+                print(f"Host {host} wrote nothing.")

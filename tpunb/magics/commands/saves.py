@@ -110,7 +110,7 @@ class SaveMagics(Magics):
         Example:
             %tpu_hibernate
         """
-        from tpunb.client.notebook.overview import wake_line
+        from tpunb.client.reserving.names import slice_line
         from tpunb.magics.display.stage_view import StageView
         from tpunb.protocol.reports import describe_save
 
@@ -120,7 +120,7 @@ class SaveMagics(Magics):
             if not (save := held.hibernate(on_stage=view.on_stage)):
                 view.finish(f"Released {held.name}, which had no variables to save.")
                 return
-            wake = wake_line(str(held.shape), held.slices, held.name)
+            wake = slice_line(held.shape, held.slices, held.name)
             view.finish(f"{describe_save(save)}\nThe chips are free. Wake it with: {wake}")
 
     @line_magic

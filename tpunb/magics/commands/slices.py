@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class
-from IPython.display import display
 
 from tpunb.client.notebook.arguments import LineParser
 from tpunb.client.notebook.current import current, in_use
@@ -57,7 +56,7 @@ class SliceMagics(Magics):
         else:
             from tpunb.widgets.connector import Connector
 
-            display(Connector(options.context))
+            Connector(options.context).show()
 
     @line_magic
     def tpu_slice(self, line: str) -> None:
@@ -76,6 +75,7 @@ class SliceMagics(Magics):
         --env NAME[=VALUE]  Set a variable, by default to the notebook's value. Repeatable.
         --pip PACKAGES      Install these, as %tpu_pip does.
         --sync [PATH]       Ship this folder, as %tpu_sync does. Repeatable.
+        --exclude PATTERN   Leave these out of it.
         --guard detect      Compare hosts after launches, not before. For very short steps.
         --force             Take over a slice of that name from another owner.
         --store PATH        Where to save: a bucket, a folder that all hosts share, or none.

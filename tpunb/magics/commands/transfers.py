@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +32,9 @@ _FETCH.add_argument("paths", nargs="+")
 _FETCH.add_argument("--to", default=".")
 _FETCH.add_argument("--host", "--hosts")
 _FETCH.add_argument("--overwrite", action="store_true")
+_UPLOAD = LineParser("%tpu_upload", "PATH… [--to FOLDER] [--driver]", driver=True)
+_UPLOAD.add_argument("paths", nargs="+")
+_UPLOAD.add_argument("--to")
 
 
 @magics_class
@@ -75,13 +80,14 @@ class TransferMagics(Magics):
 
     @line_magic
     def tpu_sync(self, line: str) -> None:
-        """%tpu_sync [PATH…] [--off]
+        """%tpu_sync [PATH…] [--exclude PATTERN…] [--off]
 
         Ship folders or files to the slice and the driver, and from now on their changes before each
         cell. Their modules can be imported, and are reloaded when edited. .gitignore is honoured.
 
-        PATH…  By default this folder.
-        --off  Stop shipping these paths, or all. The hosts keep what they have.
+        PATH…               By default this folder.
+        --exclude PATTERN…  Leave these out, as a .gitignore would.
+        --off               Stop shipping these paths, or all. The hosts keep what they have.
 
         Example:
             %tpu_sync src
@@ -90,11 +96,32 @@ class TransferMagics(Magics):
         remote_for(self.shell)
         for remote in remotes_in_use():
             if not options.off:
-                sync(self.shell, remote, options.paths or ["."])
+                sync(self.shell, remote, options.paths or ["."], options.exclude)
                 continue
             for path in options.paths or [None]:
                 remote.unsync(path)
             print(f"Still synced: {', '.join(map(str, remote.synced)) or 'nothing'}.")
+
+    @line_magic
+    def tpu_upload(self, line: str) -> None:
+        """%tpu_upload PATH… [--to FOLDER] [--driver]
+
+        Copy data to every host's disk, once, whatever its size. It goes with the slice.
+
+        --to FOLDER  Where on the hosts. By default a path below this folder is the same there.
+        --driver     Copy to the driver instead.
+
+        Example:
+            %tpu_upload data/train.npy
+        """
+        options = _UPLOAD.parse(line)
+        remote = remote_for(self.shell, options.driver)
+        for typed in options.paths:
+            whole = os.path.expanduser(typed)
+            for path in [whole] if os.path.exists(whole) else sorted(glob.glob(whole)) or [whole]:
+                with showing_progress(self.shell, remote, f"Uploading {path}"):
+                    names = remote.upload(path, options.to)
+                print(f"Uploaded {plural(len(names), 'file')}: {_first_few(names)}")
 
     @line_magic
     def tpu_fetch(self, line: str) -> None:
@@ -119,18 +146,16 @@ class TransferMagics(Magics):
                     path, options.to, hosts=options.host, overwrite=options.overwrite
                 )
             size = format_bytes(sum(file.stat().st_size for file in files))
-            shown = ", ".join([*map(str, files[:4]), *["…"] * (len(files) > 4)])
-            print(f"Fetched {plural(len(files), 'file')}, {size}: {shown}")
+            print(f"Fetched {plural(len(files), 'file')}, {size}: {_first_few(files)}")
 
     @line_magic
     def tpu_pip(self, line: str) -> None:
         """%tpu_pip [install] PACKAGE… | -r FILE [OPTIONS]
 
-        Install packages on every host, for this slice alone. It also takes pip's index options.
+        Install packages on every host, for this slice alone. It takes pip's options.
 
         -r FILE        Install what this file, on the notebook's machine, lists.
-        -U, --upgrade  Upgrade what the hosts have already.
-        --no-deps      Leave out the packages' dependencies.
+        -e PATH        Install a synced project, so that edits to it take effect.
         --driver       Install for the driver instead.
 
         Example:
@@ -190,9 +215,16 @@ def pull(shell: InteractiveShell, remote: Remote, typed: Iterable[str], hosts: A
             print(f"{name} differs between hosts, so it is a dict by host. --host N takes one.")
 
 
-def sync(shell: InteractiveShell, remote: Remote, paths: Iterable[str]) -> None:
+def sync(
+    shell: InteractiveShell, remote: Remote, paths: Iterable[str], exclude: list[str] | None
+) -> None:
     for path in paths:
         with showing_progress(shell, remote, f"Syncing {path}"):
-            count = remote.sync(path)
+            count = remote.sync(path, exclude=exclude)
         where = "this folder" if path == "." else path
         print(f"Synced {plural(count, 'file')} from {where}. Changes follow before each cell.")
+
+
+def _first_few(paths: list[Any]) -> str:
+    shown = ", ".join([*map(str, paths[:4]), *["…"] * (len(paths) > 4)])
+    return os.fsencode(shown).decode(errors="backslashreplace")

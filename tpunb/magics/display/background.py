@@ -11,18 +11,23 @@ from tpunb.client.cells import RunningCell
 from tpunb.client.remote import Remote
 from tpunb.errors import TpunbError
 from tpunb.magics.display.cell_view import CellView
-from tpunb.magics.display.destination import Destination, lasting_destination
+from tpunb.magics.display.destination import Destination
 from tpunb.magics.display.live_text import LiveText
+from tpunb.protocol import messages as m
+
+
+def shown_hosts(run: m.Run, held: Remote) -> list[int]:
+    return (run.watching and run.watching.show) or run.hosts or list(range(len(held.hosts)))
 
 
 def show_in_background(
     shell: InteractiveShell,
     cell: RunningCell,
-    host_count: int,
+    shown: list[int],
     then: Callable[[], None] = lambda: None,
 ) -> None:
-    destination = lasting_destination(shell)
-    view = CellView(destination, host_count)
+    destination = Destination(shell).pin()
+    view = CellView(destination, shown)
 
     def on_end(error: BaseException | None) -> None:
         view.close()
@@ -43,12 +48,12 @@ def show_missed_cell(shell: InteractiveShell, held: Remote) -> None:
     if not (found := held.rejoin()):
         return
     cell, latest = found
-    label, host_count = latest.run.label or "A cell", len(latest.run.hosts or held.hosts)
+    label = latest.run.label or "A cell"
     if latest.is_running:
         print(f"{label} is still running; %tpu_wait joins it. Its output goes on here:", flush=True)
     else:
         print(f"{label} ended while this notebook was away. What it missed:", flush=True)
-    show_in_background(shell, cell, host_count)
+    show_in_background(shell, cell, shown_hosts(latest.run, held))
     if latest.is_running:
         cell.catch_up(latest.next_seq)
     else:
@@ -59,7 +64,7 @@ def show_missed_cell(shell: InteractiveShell, held: Remote) -> None:
 def wait_for_cell(shell: InteractiveShell, held: Remote) -> None:
     if found := held.rejoin():
         cell, latest = found
-        with CellView(Destination(shell), len(latest.run.hosts or held.hosts)) as view:
+        with CellView(Destination(shell), shown_hosts(latest.run, held)) as view:
             cell.on_output = view.show
             held.wait()
         return

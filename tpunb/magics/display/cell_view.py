@@ -7,7 +7,7 @@ import json
 from collections import OrderedDict, defaultdict
 from typing import Any
 
-from tpunb._util.hostsets import host_label, name_hosts
+from tpunb._util.hostsets import name_hosts
 from tpunb.magics.display.destination import Destination
 from tpunb.magics.display.live_text import LiveText
 from tpunb.magics.display.streams import StreamWriter
@@ -20,8 +20,8 @@ _live_displays: OrderedDict[str, dict[int, str]] = OrderedDict()
 
 
 class CellView:
-    def __init__(self, destination: Destination, host_count: int) -> None:
-        self._destination, self._host_count = destination, host_count
+    def __init__(self, destination: Destination, shown: list[int]) -> None:
+        self._destination, self._shown = destination, shown
         self._streams = StreamWriter(destination)
         self._bars: dict[int, LiveText] = defaultdict(lambda: LiveText(destination))
         self._status = LiveText(destination)
@@ -32,6 +32,7 @@ class CellView:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+        self._destination.pin()  # the cell's threads may write more
 
     def close(self) -> None:
         self._status.show("")
@@ -43,7 +44,7 @@ class CellView:
         clears = [position for position, piece in enumerate(pieces) if isinstance(piece, m.Clear)]
         updated: dict[str, None] = {}
         for piece in pieces[clears[-1] if clears else 0 :]:
-            if isinstance(piece, m.Display) and piece.display_id:
+            if isinstance(piece, m.Display) and piece.display_id and piece.hosts[0] in self._shown:
                 _remember(piece.display_id, piece)
                 if piece.kind == "update":
                     updated[piece.display_id] = None
@@ -101,7 +102,7 @@ class CellView:
             self._destination.display(data, metadata, piece.display_id)
 
     def _label(self, piece: m.Text | m.OpenLine | m.Display) -> str:
-        return host_label(piece.hosts, self._host_count)
+        return "" if piece.hosts == self._shown else f"[{name_hosts(piece.hosts)}] "
 
 
 def _is_widget(piece: m.Piece) -> bool:

@@ -28,6 +28,7 @@ class CommBridge:
             opened = comm.create_comm(
                 target_name=content["target_name"], comm_id=comm_id, **message
             )
+            opened.tpunb_answers_at_once = True  # type: ignore[attr-defined]
             opened.on_msg(self._to_hosts)
             self._comms[comm_id] = opened
         elif comm_id in self._comms and event.kind == "comm_msg":

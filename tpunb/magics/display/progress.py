@@ -12,6 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from tpunb._util.units import format_bytes
 from tpunb.magics.display.destination import Destination
 from tpunb.magics.display.live_text import LiveText
+from tpunb.magics.display.stopping import acknowledging_stop
 
 if TYPE_CHECKING:
     from tpunb.client.remote import Remote
@@ -38,6 +39,7 @@ def showing_progress(shell: InteractiveShell, remote: Remote, what: str) -> Iter
 
     remote.on_progress = on_progress
     try:
-        yield
+        with acknowledging_stop(shell):
+            yield
     finally:
         remote.on_progress = None

@@ -9,6 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from tpunb.client.stages import StageLog, TimedStage
 from tpunb.magics.display.destination import Destination
 from tpunb.magics.display.live_text import LiveText
+from tpunb.magics.display.stopping import acknowledging_stop
 
 _REDRAW_S = 0.5
 
@@ -19,11 +20,14 @@ class StageView:
         self._text = LiveText(Destination(shell))
         self._drawn: tuple[int, str] | None = None
         self._drawn_at = 0.0
+        self._stop_notice = acknowledging_stop(shell)
 
     def __enter__(self) -> StageView:
+        self._stop_notice.__enter__()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._stop_notice.__exit__(None, None, None)
         if error_type:
             self.on_stage.update_time()
             self._draw("✗")

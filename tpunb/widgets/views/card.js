@@ -104,7 +104,7 @@ export function createCard({ act, more = () => [] }) {
     node.hidden = !card;
     if (!card) return;
     whenChanged(summary, card, drawSummary);
-    whenChanged(actions, [card.state === "released", card.store, working, asking], drawActions);
+    whenChanged(actions, [card.state === "released", more(card), working, asking], drawActions);
   }
 
   return {

@@ -1,4 +1,4 @@
-import { announce, tell } from "./bridge.js";
+import { actor, announce, greet, tell } from "./bridge.js";
 import { createMonitor } from "./monitor.js";
 import { Series } from "./series.js";
 
@@ -22,6 +22,7 @@ export default () => {
   const plotly = new Promise((resolve) => (givePlotly = resolve));
 
   function receive(update) {
+    if (update.still || update.pong) return;
     if (update.plotly) return givePlotly(unpackPlotly(update.plotly));
     series.add(update);
     for (const view of views) view.refresh();
@@ -31,15 +32,16 @@ export default () => {
     initialize({ model }) {
       model.on("msg:custom", receive);
       receive(model.get("data"));
-      tell(model, "reloaded");
+      greet(model);
       if (globalThis.tpunbPlotly || model.get("plotly"))
         givePlotly(unpackPlotly(model.get("plotly")));
       else tell(model, "need plotly");
     },
     render({ model, el }) {
+      const act = actor(model, el);
       const view = createMonitor(series, {
         loadPlotly: () => plotly,
-        onClose: () => tell(model, "close"),
+        onClose: () => act("close"),
       });
       views.add(view);
       el.append(view.node);

@@ -33,7 +33,12 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
   );
   const topology = createTopology();
   const [legend, facts] = [el("small"), el("div")];
-  const count = el("input", { type: "number", min: 1, max: catalog.most_slices, required: "" });
+  const count = el("input", {
+    type: "number",
+    min: 1,
+    max: catalog.most_slices,
+    required: "",
+  });
   count.addEventListener("input", () =>
     choose(count.validity.valid ? { slices: count.valueAsNumber } : {}),
   );
@@ -44,7 +49,12 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
       .join(" ");
   const reserve = button(
     verb,
-    () => act("reserve", { shape: shapeName(), slices: chosen.slices, line: commandLine() }),
+    () =>
+      act("reserve", {
+        shape: shapeName(),
+        slices: chosen.slices,
+        line: commandLine(),
+      }),
     { class: "tpunb-primary" },
   );
   const cancel = button("Cancel", () => act("cancel"));
@@ -180,7 +190,10 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
       `on ${cluster.name}${cluster.emulated ? " (emulated on this machine's CPUs)" : ""}`,
     );
     setText(problem, cluster.problem);
-    Object.assign(choices, { hidden: Boolean(isHeld), disabled: Boolean(data.working) });
+    Object.assign(choices, {
+      hidden: Boolean(isHeld),
+      disabled: Boolean(data.working),
+    });
     cancel.hidden = data.working !== "reserve";
     progress.update(data);
     card.update(data);
@@ -219,7 +232,8 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
       chip,
       all.find(({ topology }) => topology === chosen.topology),
     );
-    line.show(isHeld ? [data.card.line, data.options].filter(Boolean).join(" ") : commandLine());
+    const ownOptions = !data.is_typed && data.held_options;
+    line.show(isHeld ? [data.card.line, ownOptions].filter(Boolean).join(" ") : commandLine());
   }
 
   const resizes = new ResizeObserver(paintTiles);

@@ -69,20 +69,20 @@ class Introspection:
                 "There is no error to look at.", "One is kept until the next cell starts."
             )
         if command is None:
-            shell.debugger = _open(shell.last_traceback)
+            shell.post_mortem = _open(shell.last_traceback)
             command = "list"
         word = (command.split() or [""])[0]
         if word in ("q", "quit", "exit") or command.strip() in _RESUMING:
             return None
         if word in _NEEDS_A_TERMINAL:
             return f"{word} does not work here. Type any expression or statement.\n"
-        shell.debugger.stdout = printed
+        shell.post_mortem.stdout = printed
         if word in _RESUMING:  # as in `n + 1`: nothing can be resumed, so it is a variable
             command = f"!{command}"
         self._counted_threads.add(threading.get_ident())  # a collective here would be a stray one
         try:
             with contextlib.redirect_stdout(printed):
-                shell.debugger.onecmd(command)
+                shell.post_mortem.onecmd(command)
         finally:
             self._counted_threads.discard(threading.get_ident())
         return printed.getvalue()

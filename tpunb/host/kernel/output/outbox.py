@@ -13,12 +13,13 @@ import socket
 import termios
 import threading
 import time
-from collections.abc import Callable
 from typing import Literal
 
 from tpunb.host.calls import frame
 from tpunb.host.kernel.lockstep.interrupts import Interrupts
-from tpunb.protocol.host_events import Clear, Display, Event, Record, Text
+from tpunb.host.kernel.output import output_widgets
+from tpunb.host.kernel.output.origins import UNKNOWN, Origin, origin
+from tpunb.protocol.host_events import Bar, Event, Output, Record, Text
 
 # Text goes out write by write, so that a crash loses none, until it floods; then in batches.
 _WINDOW_S = 0.05
@@ -38,7 +39,6 @@ class Outbox:
         self._window_writes = 0
         self._flood = threading.Event()
         self.forked = False
-        self.capture: Callable[[Text | Display | Clear], None] | None = None  # an Output widget's
         os.register_at_fork(after_in_child=self._note_fork)
         threading.Thread(target=self._flush_batches, name="tpunb-outbox", daemon=True).start()
 
@@ -46,13 +46,20 @@ class Outbox:
         if not self.forked:
             with self._interrupts, self._lock:
                 self.flush()
-                self._transmit(event)
+                self._transmit(event, origin.get())
 
     def send_past_capture(self, event: Event) -> None:
         """Without flushing either, since capturing itself sends these."""
         if not self.forked:
             with self._interrupts, self._lock:
                 self._transmit(event)
+
+    def write_from(self, stream: OutboxStream, writer: Origin, text: str) -> None:
+        """For text of another origin than what `stream` holds."""
+        with self._interrupts, self._lock:
+            self.flush()
+            stream.origin = writer
+            self._transmit_text(stream, text)
 
     def write_out(self, stream: OutboxStream) -> None:
         """Sends what `stream` holds, and lets it batch what follows if text is flooding."""
@@ -70,9 +77,11 @@ class Outbox:
             for stream in self.streams[:: -1 if self.streams[1].is_batching else 1]:
                 writes = stream.take_writes()
                 self._window_writes += len(writes)
-                text = "".join(writes)
-                for start in range(0, len(text), _BATCH_CHARS):
-                    self._transmit(Text(stream.kind, text[start : start + _BATCH_CHARS]))
+                self._transmit_text(stream, "".join(writes))
+
+    def _transmit_text(self, stream: OutboxStream, text: str) -> None:
+        for start in range(0, len(text), _BATCH_CHARS):
+            self._transmit(Text(stream.kind, text[start : start + _BATCH_CHARS]), stream.origin)
 
     def _let_batch(self, chosen: OutboxStream | None) -> None:
         for stream in self.streams:
@@ -84,11 +93,13 @@ class Outbox:
         for stream in self.streams:
             stream.take_writes()  # the parent sends those
 
-    def _transmit(self, event: Event) -> None:
+    def _transmit(self, event: Event, writer: Origin = UNKNOWN) -> None:
         _escape_surrogates(event)
-        if self.capture and isinstance(event, Text | Display | Clear):
-            self.capture(event)
-            return
+        if isinstance(event, Output):
+            event.cell = writer.cell
+            if writer.widgets and not isinstance(event, Bar):
+                output_widgets.fill(writer.widgets[-1], event)
+                return
         # What C code or a child wrote earlier must reach the actor first.
         deadline = time.monotonic() + _WINDOW_S
         while self._pipes_hold_output() and time.monotonic() < deadline:
@@ -131,12 +142,16 @@ class OutboxStream(io.TextIOBase):
         self._writes: list[str] = []
         self._chars = 0
         self.is_batching = False
+        self.origin = UNKNOWN  # of what it holds
         self.buffer = io.FileIO(fd, "w", closefd=False)
 
     def write(self, text: str) -> int:
         # A print calls this several times, so a batched write makes no further Python call.
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if (writer := origin.get()) is not self.origin and not self._outbox.forked:
+            self._outbox.write_from(self, writer, text)
+            return len(text)
         if size := len(text):
             self._writes.append(text)
             self._chars += size

@@ -7,8 +7,10 @@ import itertools
 import linecache
 import os
 import re
+import reprlib
+import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
@@ -18,7 +20,7 @@ from tpunb.host.kernel.diagnostics.code_origin import library_of
 from tpunb.protocol.host_events import Raised
 
 _HIDDEN_PACKAGES = {"tpunb", "IPython", "ipykernel", "decorator"}
-_MOST_FRAMES = 16
+_MOST_FRAMES, _MOST_FRAMES_IN_ALL = 16, 200
 _MOST_CAUSES = 3
 _LONGEST_MESSAGE = 100_000
 # libtpu has no error code of its own for a halted core.
@@ -61,22 +63,61 @@ class CellCompiler(CachingCompiler):
 
 
 def describe_exception(
-    error: BaseException, frames: TracebackType | None, compiler: CellCompiler
+    error: BaseException, frames: TracebackType | None, compiler: CellCompiler, xmode: str
 ) -> Raised:
-    lines = _frame_lines(error, frames, compiler)
-    later = error
+    name, message = type(error).__name__, _message(error)
+    has_halted = name in _RUNTIME_ERRORS and bool(_HALTED.search(message))
+    own = _with_causes(error, frames, lambda raised, tb: _frame_lines(raised, tb, compiler))
+    whole = _with_causes(error, frames, lambda _, tb: _all_frames(tb, compiler, xmode == "Verbose"))
+    jax_config = getattr(sys.modules.get("jax"), "config", None)
+    wants_all = xmode == "Verbose" or getattr(jax_config, "jax_traceback_filtering", "") == "off"
+    if isinstance(error, SyntaxError):
+        whole = own
+    return Raised(name, message, "" if xmode == "Minimal" else own, has_halted, whole, wants_all)
+
+
+def _with_causes(
+    error: BaseException,
+    frames: TracebackType | None,
+    lines_of: Callable[[BaseException, TracebackType | None], list[str]],
+) -> str:
+    lines, later = lines_of(error, frames), error
     for _ in range(_MOST_CAUSES):
         cause = later.__cause__ or (None if later.__suppress_context__ else later.__context__)
         # JAX chains a note about its own traceback filtering.
         if cause is None or type(cause).__name__ in ("SimplifiedTraceback", "UnfilteredStackTrace"):
             break
-        if earlier := _frame_lines(cause, cause.__traceback__, compiler):
+        if earlier := lines_of(cause, cause.__traceback__):
             summary = f"{type(cause).__name__}: {_message(cause)}".splitlines()[0]
             lines = [*earlier, summary, "which led to:", *lines]
         later = cause
-    name, message = type(error).__name__, _message(error)
-    has_halted = name in _RUNTIME_ERRORS and bool(_HALTED.search(message))
-    return Raised(name, message, "\n".join(lines), has_halted)
+    return "\n".join(lines)
+
+
+def _all_frames(
+    frames: TracebackType | None, compiler: CellCompiler, has_values: bool
+) -> list[str]:
+    entries = []
+    for summary, (frame, _) in zip(
+        traceback.extract_tb(frames), traceback.walk_tb(frames), strict=False
+    ):
+        if _shown([summary]):
+            entries.append(_describe_frame(summary, compiler))
+            if has_values and frame.f_locals is not frame.f_globals:
+                used = dict.fromkeys(re.findall(r"\w+", summary.line or ""))
+                values = [(name, frame.f_locals[name]) for name in used if name in frame.f_locals]
+                entries[-1] += "".join(f"\n        {name} = {_brief(v)}" for name, v in values)
+    return _shorten(entries, _MOST_FRAMES_IN_ALL)
+
+
+def _brief(value: Any) -> str:
+    """Never its own repr, which for an array could wait for the device."""
+    kind = type(value)
+    if kind in (int, float, bool, str, bytes, type(None)):
+        return reprlib.repr(value)
+    with contextlib.suppress(Exception):
+        return f"{kind.__name__} {value.dtype}{list(value.shape)}"
+    return f"{kind.__name__} of {len(value)}" if kind in (list, tuple, dict, set) else kind.__name__
 
 
 def _message(error: BaseException) -> str:
@@ -128,16 +169,22 @@ def describe_frames(frames: list[traceback.FrameSummary], compiler: CellCompiler
     for is_users, run in itertools.groupby(frames, lambda f: library_of(f.filename) is None):
         group = list(run)
         if is_users:
-            for frame in group:
-                where = name_place(frame.filename, frame.lineno or 0, compiler)
-                inside = "" if frame.name.startswith(("<module", "<cell")) else f", in {frame.name}"
-                entries.append(f"{where}{inside}\n    {frame.line}".rstrip())
+            entries += [_describe_frame(frame, compiler) for frame in group]
         elif entries:
             libraries = dict.fromkeys(str(library_of(frame.filename)) for frame in group)
             entries.append(f"(inside {', '.join(libraries)})")
-    if len(entries) > _MOST_FRAMES:
-        half = _MOST_FRAMES // 2
-        entries[half:-half] = [f"({len(entries) - _MOST_FRAMES} more frames)"]
+    return _shorten(entries, _MOST_FRAMES)
+
+
+def _describe_frame(frame: traceback.FrameSummary, compiler: CellCompiler) -> str:
+    where = name_place(frame.filename, frame.lineno or 0, compiler)
+    inside = "" if frame.name.startswith(("<module", "<cell")) else f", in {frame.name}"
+    return f"{where}{inside}\n    {frame.line}".rstrip()
+
+
+def _shorten(entries: list[str], most: int) -> list[str]:
+    if len(entries) > most:
+        entries[most // 2 : -most // 2] = [f"({len(entries) - most} more frames)"]
     return entries
 
 

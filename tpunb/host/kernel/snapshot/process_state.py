@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from tpunb.host.kernel.shell import HostShell
+from tpunb.host.kernel.snapshot.library_settings import LibrarySettings
 from tpunb.host.kernel.startup.settings import READ_AT_START
 
 
@@ -23,6 +24,7 @@ class ProcessState:
         self._origins = shell.compile.origins
         self._config, self._environ = dict(jax.config.values), dict(os.environ)
         self._path, self._modules = list(sys.path), set(sys.modules)
+        self._libraries = LibrarySettings(shell)
 
     def capture(self, variables: dict[str, Any]) -> dict[str, Any]:
         """What cells have changed."""
@@ -42,6 +44,7 @@ class ProcessState:
                 if name not in self._modules and name.partition(".")[0] in packages
             ],
             "random": (random.getstate(), np.random.get_state()),
+            "libraries": self._libraries.capture(),
             "origins": dict(self._origins),
             "sources": {name: linecache.cache.get(name) for name in list(self._origins)},
         }
@@ -59,6 +62,7 @@ class ProcessState:
         for name in saved["modules"]:
             with contextlib.suppress(Exception):  # the variable that needs it reports why
                 importlib.import_module(name)
+        self._libraries.restore(saved.get("libraries", {}))
         self._origins.update(saved["origins"])
         linecache.cache.update({name: lines for name, lines in saved["sources"].items() if lines})
 

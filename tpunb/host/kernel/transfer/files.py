@@ -1,16 +1,21 @@
-"""Sync and fetch, at the kernel's end."""
+"""Sync, upload and fetch, at the kernel's end."""
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import hashlib
 import importlib.util
 import os
+import shutil
+import socket
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import msgpack
 
+from tpunb._util.units import format_bytes
 from tpunb.errors import TpunbError
 from tpunb.host.kernel.reload.reloader import Reloader
 from tpunb.host.kernel.transfer.streams import Streams
@@ -41,6 +46,45 @@ class Files:
                 (work / name).chmod(0o755 if digests[name].endswith("x") else 0o644)
         self._workspace.note_synced(source, {"import_root": import_root, "digests": digests})
         self._workspace.extend_path()
+
+    def expect_upload(self, call: calls.ExpectUpload) -> int:
+        needed, free = (
+            sum(call.sizes) * call.hosts_on_machine,
+            shutil.disk_usage(self._workspace.work).free,
+        )
+        if needed > free:
+            raise TpunbError(
+                f"The upload takes {format_bytes(needed)}, and {format_bytes(free)} is free.",
+                "Read data of that size from a bucket.",
+            )
+
+        def receive(connection: socket.socket) -> list[Any]:
+            staging = tempfile.TemporaryDirectory(dir=self._workspace.folder)  # goes when dropped
+            with connection.makefile("rb") as stream, contextlib.ExitStack() as on_failure:
+                on_failure.callback(staging.cleanup)
+                names = msgpack.unpackb(stream.read(call.sizes[0]))
+                for number, left in enumerate(call.sizes[1:]):
+                    with open(f"{staging.name}/{number}", "wb") as file:
+                        while left:
+                            if not (written := file.write(stream.read(min(left, 1 << 20)))):
+                                raise TpunbError("The transfer was cut short.")
+                            left -= written
+                on_failure.pop_all()
+            return [names, staging]
+
+        return self._streams.listen(call.key, receive)
+
+    def commit_upload(self, call: calls.CommitUpload) -> None:
+        names, staging = self._streams.held.pop(call.key)
+        with staging:
+            for number, name in enumerate(names):
+                path = self._workspace.work / os.path.expanduser(os.fsdecode(name))
+                if path.is_dir():
+                    raise TpunbError(
+                        f"{os.fsdecode(name)} is a folder there.", "Choose another --to."
+                    )
+                path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(f"{staging.name}/{number}", path)
 
     def open(self, call: calls.OpenFiles) -> bytes | None:
         pattern = os.path.expandvars(os.path.expanduser(call.pattern))

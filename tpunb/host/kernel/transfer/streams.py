@@ -39,9 +39,9 @@ class Streams:
                     raise TpunbError("The transfer was cut short.")
             return buffers
 
-        return self._listen(call.key, receive)
+        return self.listen(call.key, receive)
 
-    def arrived(self, transfer: str) -> list[np.ndarray]:
+    def arrived(self, transfer: str) -> list[Any]:
         return self._arrivals.pop(transfer).result()
 
     def offer(self, call: calls.SendPieces) -> int:
@@ -58,7 +58,7 @@ class Streams:
                             break
             return []
 
-        return self._listen(call.key, send)
+        return self.listen(call.key, send)
 
     def drop(self, call: calls.DropTransfer) -> None:
         self.held.pop(call.key, None)
@@ -66,7 +66,7 @@ class Streams:
         if listener := self._listeners.pop(call.key, None):
             listener.close()
 
-    def _listen(self, transfer: str, work: Callable[[socket.socket], Sequence[Any]]) -> int:
+    def listen(self, transfer: str, work: Callable[[socket.socket], Sequence[Any]]) -> int:
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         listener = self._listeners[transfer] = socket.create_server(
             (self._address, 0), family=family

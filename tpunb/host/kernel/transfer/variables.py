@@ -34,6 +34,7 @@ class _Slot:
 
     number: int
     shape: tuple[int, ...]
+    dtype: str
 
 
 class Variables:
@@ -41,45 +42,57 @@ class Variables:
         self._side = Side(namespace, "ray.cloudpickle")
         self._streams, self._ledger = streams, ledger
 
-    def plan_shards(self, call: calls.PlanShards) -> list[Any]:
+    def plan_shards(self, call: calls.PlanShards) -> tuple[list[int], list[Any]]:
         import jax
 
         header = call.header
-        slots = [_Slot(n, tuple(shape)) for n, (_, shape) in enumerate(values.array_specs(header))]
+        slots = [
+            _Slot(n, tuple(shape), dtype)
+            for n, (dtype, shape) in enumerate(values.array_specs(header))
+        ]
         layout = eval(call.sharding, {"P": jax.sharding.PartitionSpec, **self._side.namespace})
         shardings = self._streams.held[call.key] = {}
 
         def assign(wanted: Any, part: Any) -> None:
-            for slot in jax.tree.leaves(part):
-                if isinstance(slot, _Slot):
-                    shardings[slot.number] = self._as_sharding(wanted)
+            if numbers := [s.number for s in jax.tree.leaves(part) if isinstance(s, _Slot)]:
+                shardings.update(dict.fromkeys(numbers, self._as_sharding(wanted)))
 
         is_spec = lambda node: isinstance(node, jax.sharding.PartitionSpec)  # noqa: E731
         for value in values.unpack(header, slots, self._side, is_notebook=False).values():
             jax.tree.map(assign, layout, value, is_leaf=is_spec)
         if not shardings:
             raise TpunbError("There is no array to shard.", "Make it one with numpy.asarray.")
-        parts: list[Any] = [None] * len(slots)
-        for number, sharding in shardings.items():
-            shape = slots[number].shape
-            sharding.shard_shape(shape)  # raises if it does not divide
-            indices = sharding.addressable_devices_indices_map(shape).values()
-            parts[number] = sorted({arrays.bounds_of(index, shape) for index in indices})
-        return parts
+        numbers: dict[Any, int] = {}
+        kinds = [
+            numbers.setdefault((slot.shape, slot.dtype, shardings.get(slot.number)), len(numbers))
+            for slot in slots
+        ]
+        parts = [
+            None if s is None else sorted(set(_bounds_by_device(shape, s).values()))
+            for shape, _, s in numbers
+        ]
+        if [] in parts:
+            raise TpunbError("The sharding has no device here.", "Use a mesh over all hosts.")
+        return kinds, parts
 
     def stage(self, call: calls.StageVariables) -> None:
         header, *buffers = self._streams.arrived(call.key)
-        specs = values.array_specs(header)
-        parts: list[dict[Any, np.ndarray]] = [{} for _ in specs]
-        for (number, bounds), buffer in zip(call.places, buffers, strict=True):
-            dtype, shape = specs[number]
-            part_shape = shape if bounds is None else arrays.shape_of(bounds)
-            parts[number][bounds] = arrays.from_bytes(buffer, dtype, part_shape)
-        shardings = self._streams.held.get(call.key, {})
-        found = [
-            _assemble(tuple(specs[n][1]), shardings[n], own) if n in shardings else own[None]
-            for n, own in enumerate(parts)
-        ]
+        specs, shardings = values.array_specs(header), self._streams.held.get(call.key, {})
+        stacks: dict[tuple[int, ...], dict[Any, np.ndarray]] = {}
+        for (numbers, bounds), buffer in zip(call.places, buffers, strict=True):
+            dtype, shape = specs[numbers[0]]
+            stacked = (len(numbers), *(shape if bounds is None else arrays.shape_of(bounds)))
+            stacks.setdefault(tuple(numbers), {})[bounds] = arrays.from_bytes(
+                buffer, dtype, stacked
+            )
+        found: list[Any] = [None] * len(specs)
+        for alike, parts in stacks.items():
+            if sharding := shardings.get(alike[0]):
+                made = _assemble(tuple(specs[alike[0]][1]), sharding, parts)
+            else:
+                made = [parts[None][0, ...]]
+            for number, array in zip(alike, made, strict=True):
+                found[number] = array
         self._streams.held[call.key] = values.unpack(header, found, self._side, is_notebook=False)
 
     def commit(self, call: calls.CommitVariables) -> None:
@@ -153,8 +166,22 @@ class Variables:
         )
 
 
-def _assemble(shape: tuple[int, ...], sharding: Any, parts: dict[Any, np.ndarray]) -> Any:
-    def part(index: Any) -> np.ndarray:
-        return parts[arrays.bounds_of(index, shape)]
+def _bounds_by_device(shape: tuple[int, ...], sharding: Any) -> dict[Any, arrays.Bounds]:
+    sharding.shard_shape(shape)  # raises if it does not divide
+    indices = sharding.addressable_devices_indices_map(shape)
+    return {device: arrays.bounds_of(index, shape) for device, index in indices.items()}
 
-    return sys.modules["jax"].make_array_from_callback(shape, sharding, part)
+
+def _assemble(shape: tuple[int, ...], sharding: Any, parts: dict[Any, np.ndarray]) -> list[Any]:
+    """`parts` has, by its bounds, that part of each array."""
+    from tpunb.host.kernel.snapshot import array_internals
+
+    def make(number: int) -> Any:
+        return sys.modules["jax"].make_array_from_callback(
+            shape, sharding, lambda index: parts[arrays.bounds_of(index, shape)][number, ...]
+        )
+
+    first, count = make(0), len(next(iter(parts.values())))
+    rest = {d: parts[bounds][1:] for d, bounds in _bounds_by_device(shape, sharding).items()}
+    quickly = array_internals.put_like(first, rest) if count > 1 else None
+    return [first, *(quickly or map(make, range(1, count)))]

@@ -1,0 +1,128 @@
+"""The settings that cells give to logging, warnings, NumPy, Matplotlib and pandas."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from ray import cloudpickle
+
+_STANDARD_HANDLERS = (logging.StreamHandler, logging.FileHandler)
+
+
+class LibrarySettings:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._handlers = {h for logger in _loggers() for h in logger.handlers}
+        self._levels = {logger.name: (logger.level, logger.propagate) for logger in _loggers()}
+        self._filters = list(warnings.filters)
+
+    def capture(self) -> dict[str, bytes]:
+        """Each is pickled alone, so that one which cannot be costs no other."""
+        context = self._shell.kernel.context.copy()  # a cell may be running in it
+        readers: dict[str, Callable[[], Any]] = {
+            "logging": self._read_logging,
+            "warnings": lambda: [f for f in warnings.filters if f not in self._filters],
+            "printing": lambda: context.run(np.get_printoptions),
+            "errors": lambda: context.run(np.geterr),
+            "recursion": sys.getrecursionlimit,
+            "xmode": lambda: self._shell.InteractiveTB.mode,
+            "matplotlib": _read_matplotlib,
+            "pandas": _read_pandas,
+        }
+        settings = {}
+        for name, read in readers.items():
+            with contextlib.suppress(Exception):
+                settings[name] = cloudpickle.dumps(read())
+        return settings
+
+    def restore(self, settings: dict[str, bytes]) -> None:
+        def print_as(options: dict[str, Any]) -> None:
+            np.set_printoptions(**options)
+
+        writers: dict[str, Callable[[Any], Any]] = {
+            "logging": _write_logging,
+            "warnings": _write_warnings,
+            "printing": print_as,
+            "errors": lambda options: np.seterr(**options),
+            "recursion": sys.setrecursionlimit,
+            "xmode": self._shell.InteractiveTB.set_mode,
+            "matplotlib": lambda changed: __import__("matplotlib").rcParams.update(changed),
+            "pandas": lambda own: [__import__("pandas").set_option(*pair) for pair in own.items()],
+        }
+
+        def write() -> None:
+            for name, data in settings.items():
+                with contextlib.suppress(Exception):  # its library has gone, or has changed
+                    writers[name](pickle.loads(data))
+
+        kernel = self._shell.kernel
+        kernel.io_loop.add_callback(kernel.context.run, write)
+
+    def _read_logging(self) -> list[Any]:
+        found = []
+        for logger in _loggers():
+            own = [h for h in logger.handlers if h not in self._handlers]
+            handlers = [
+                (where, handler.level, handler.formatter)
+                for handler in own
+                if type(handler) in _STANDARD_HANDLERS and (where := _destination(handler))
+            ]
+            state = (logger.level, logger.propagate)
+            if handlers or state != self._levels.get(logger.name, (logging.NOTSET, True)):
+                found.append((logger.name, *state, handlers))
+        return found
+
+
+def _loggers() -> list[logging.Logger]:
+    named = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
+
+
+def _destination(handler: Any) -> str | None:
+    """A standard stream's name, or a file's path."""
+    return getattr(handler, "baseFilename", None) or getattr(handler.stream, "kind", None)
+
+
+def _write_logging(loggers: list[Any]) -> None:
+    for name, level, propagates, handlers in loggers:
+        logger = logging.getLogger(None if name == "root" else name)
+        logger.setLevel(level)
+        logger.propagate = propagates
+        present = [_destination(h) for h in logger.handlers if type(h) in _STANDARD_HANDLERS]
+        for where, own_level, formatter in handlers:
+            if where in present:  # a library has added it again, or this is a second load
+                continue
+            with contextlib.suppress(OSError):
+                is_stream = where in ("stdout", "stderr")
+                handler = (
+                    logging.StreamHandler(getattr(sys, where))
+                    if is_stream
+                    else logging.FileHandler(where)
+                )
+                handler.setLevel(own_level)
+                handler.setFormatter(formatter)
+                logger.addHandler(handler)
+
+
+def _write_warnings(filters: list[Any]) -> None:
+    for action, message, category, module, line in reversed(filters):
+        message, module = (getattr(part, "pattern", part) or "" for part in (message, module))
+        warnings.filterwarnings(action, message, category, module, line)
+
+
+def _read_matplotlib() -> dict[str, Any]:
+    library = sys.modules["matplotlib"]
+    usual = dict(dict.items(library.rcParamsOrig))
+    return {k: v for k, v in dict.items(library.rcParams) if k != "backend" and v != usual[k]}
+
+
+def _read_pandas() -> dict[str, Any]:
+    names = ("max_rows", "max_columns", "max_colwidth", "width", "precision", "float_format")
+    return {f"display.{n}": sys.modules["pandas"].get_option(f"display.{n}") for n in names}
