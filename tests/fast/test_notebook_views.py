@@ -25,7 +25,9 @@ def test_the_saved_picture_keeps_each_chips_peak_and_dip(values):
         assert np.array_equal(extreme.reduce(kept), extreme.reduce(values), equal_nan=True)
 
 
-def test_stop_is_acknowledged_before_the_undoing_ends_and_shows_no_traceback():
+def test_stop_is_acknowledged_before_the_undoing_ends_and_shows_no_traceback(request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     shown, session = (
         [],
         types.SimpleNamespace(send=lambda *sent, **_: shown.append(sent[2]["data"])),

@@ -60,7 +60,7 @@ def test_a_requirements_file_as_editors_save_it(tmp_path):
     files = [str(tmp_path / name) for name in ("r.txt", "a b.txt")]
     request = install_request(["install", "-qU", "-r", *files, "einops", "--only-binary=:all:"])
     assert [" ".join(line.split()) for line in request.requirements] == [
-        *("optax >= 0.2", "flax==1 --hash=sha256:0", "-e .[dev]", "einops")
+        *("einops", "optax >= 0.2", "flax==1 --hash=sha256:0", "-e .[dev]")
     ]
     assert request.sources == ["--pre", "--find-links", "wheels", "--only-binary", ":all:"]
     assert (request.options, request.constraints) == (["--upgrade"], ["numpy<3"])

@@ -34,7 +34,7 @@ class _Recorder(optparse.OptionParser):
     def read(self, words: list[str]) -> list[Pair]:
         self.pairs = []
         _, rest = self.parse_args(words)
-        return [*self.pairs, *(("", word) for word in rest)]
+        return [*(("", word) for word in rest), *self.pairs]
 
     def error(self, msg: str) -> NoReturn:
         raise PipError(msg)
