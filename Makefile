@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := .tools/oldest
 IMAGE := .tools/image
 HOST_PACKAGES = $(shell sed -nE '/^(IPYKERNEL|TENSORSTORE|OPTIONAL) /{s/^[^"]*//; s/[^"]*$$//; s/", /" /g; p;}' tpunb/protocol/versions.py)
-BUILD_INPUTS := pyproject.toml $(wildcard extension/s*/* tpunb/widgets/views/*)
+BUILD_INPUTS := pyproject.toml $(wildcard jupyter-config/* extension/s*/* tpunb/widgets/views/*)
 KUBERNETES := .tools/kubernetes
 MINIO := .tools/minio
 

@@ -1,8 +1,11 @@
 """What the monitor costs a training loop, and memory in transfers and over many cells."""
 
 import contextlib
+import subprocess
+import sys
 import threading
 import time
+import timeit
 
 import psutil
 from harness import Notebook, alternate, private_state
@@ -17,6 +20,17 @@ def loop(steps=150):
     for _ in range(steps): float(step(w)[1])
     return (time.perf_counter() - started) / steps
 loop(5);
+"""
+LOGGING = """
+import statistics
+def cost(**values):
+    times = []
+    for n in range(2000):
+        started = time.perf_counter(); tpunb.log(step=n, **values); times.append(time.perf_counter() - started)
+        time.sleep(0.001)
+    return round(1e6 * statistics.median(times), 1)
+loss = step(w)[1]
+costs = {"a float": cost(a=1.5), "a JAX array": cost(b=loss), "four": cost(c=loss, d=loss, e=loss, f=loss)}
 """
 
 
@@ -87,6 +101,20 @@ def main(notebook):
             array=lambda: notebook.time("%tpu_push whole --sharding w.sharding"),
         )
         print(f"Pushing 1,000 leaves of {shape}, sharded, in seconds: {pushes}", flush=True)
+
+    notebook.time(f"%%tpu\n{LOGGING}")
+    costs = notebook.value("tpunb.current().pull('costs', 0)")
+    print(f"A call of tpunb.log, in µs: {costs}", flush=True)
+    notebook.time("%tpu for n in range(10**6): tpunb.log(step=n, loss=1 / (1 + n))")
+    notebook.time("run = tpunb.current().status().last_run.id")
+    thinning = alternate(11, curve=lambda: notebook.time("tpunb.current().read_curves(run, 800);"))
+    print(f"A curve of a million points, in seconds: {thinning}", flush=True)
+    command = [sys.executable, "-m", "tpunb", "run", "-c", "pass"]
+    print(
+        alternate(
+            11, command=lambda: timeit.timeit(lambda: subprocess.run(command, check=True), number=1)
+        )
+    )
 
     processes = {
         "driver": driver,

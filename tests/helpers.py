@@ -97,9 +97,10 @@ class CellOutput:
 class Notebook:
     """A real kernel, driven as JupyterLab drives it."""
 
-    def __init__(self, **options):
+    def __init__(self, loads=True, **options):
         self.manager, self.client = start_new_kernel(**options)
-        self.run("%load_ext tpunb")
+        if loads:
+            self.run("%load_ext tpunb")
 
     def run(self, code):
         cell = self.attempt(code)

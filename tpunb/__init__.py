@@ -15,6 +15,7 @@ from tpunb.errors import (
     ShapeError,
     TpunbError,
 )
+from tpunb.scalars import log
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -24,8 +25,10 @@ if TYPE_CHECKING:
     from tpunb.client.metrics import MetricsHistory
     from tpunb.client.notebook.current import current, current_driver
     from tpunb.client.results import CellResult, HostResult, PerHost
+    from tpunb.client.runs.run import Run
     from tpunb.client.slice import Slice
     from tpunb.hardware.parsing import parse_shape
+    from tpunb.hardware.prices import Cost
     from tpunb.hardware.shapes import Shape
     from tpunb.protocol.saves import Save
 
@@ -36,6 +39,7 @@ __all__ = [
     "CellResult",
     "Cluster",
     "ClusterError",
+    "Cost",
     "Driver",
     "HostLostError",
     "HostResult",
@@ -43,6 +47,7 @@ __all__ = [
     "OutOfStepError",
     "PerHost",
     "ReservationError",
+    "Run",
     "Save",
     "SaveError",
     "Shape",
@@ -52,6 +57,7 @@ __all__ = [
     "connect",
     "current",
     "current_driver",
+    "log",
     "parse_shape",
 ]
 
@@ -59,6 +65,8 @@ __all__ = [
 _LAZY_EXPORTS = {
     "CellResult": "client.results",
     "Cluster": "client.cluster",
+    "Cost": "hardware.prices",
+    "Run": "client.runs.run",
     "HostResult": "client.results",
     "MetricsHistory": "client.metrics",
     "PerHost": "client.results",

@@ -6,6 +6,7 @@ import getpass
 import os
 import socket
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 import platformdirs
 
@@ -18,6 +19,27 @@ def default_target() -> str:
 
 def shown_hosts() -> str:
     return os.environ.get("TPUNB_SHOW", "").strip() or "all"
+
+
+def prices() -> str:
+    return os.environ.get("TPUNB_PRICE", "")
+
+
+def slice_for_commands() -> str | None:
+    return os.environ.get("TPUNB_SLICE", "").strip() or None
+
+
+def starts_in_auto_mode() -> bool:
+    """Set by the "Python (TPU slice)" kernel."""
+    return os.environ.get("TPUNB_AUTO") == "1"
+
+
+def runs_dir(target: str) -> Path:
+    return state_dir() / "runs" / quote(target, safe="")
+
+
+def targets_with_runs() -> list[str]:
+    return [unquote(folder.name) for folder in state_dir().glob("runs/*")]
 
 
 def state_dir() -> Path:

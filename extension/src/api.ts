@@ -14,6 +14,19 @@ export interface SliceCard {
   utilization?: string;
   working?: string;
   store?: string;
+  shown_state?: string;
+  limit_warning?: string;
+  run?: { id: string; outcome: string; error: string; alerts: string[] };
+}
+
+export interface RunRow {
+  id: string;
+  session: string;
+  label: string;
+  outcome: string;
+  started: number;
+  error: string;
+  values: string;
 }
 
 export interface Hibernated {

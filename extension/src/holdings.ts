@@ -12,6 +12,8 @@ export class Holdings {
   readonly poller = new Poller(() => this.refresh());
   private warnings = new Map<string, string>();
 
+  constructor(private openRun: (id: string) => void) {}
+
   async act(id: string, action: string): Promise<void> {
     await request(`slices/${id}/${action}`, {});
     await this.poller.now();
@@ -25,7 +27,7 @@ export class Holdings {
 
   private warn(): void {
     const due = new Map<string, () => string>();
-    for (const { id, name, state, is_expiring, idle_left_s, store } of this.cards) {
+    for (const { id, name, state, is_expiring, idle_left_s, store, run, limit_warning } of this.cards) {
       const offer = (label: string, action: string) => ({
         autoClose: false as const,
         actions: [{ label, callback: () => void this.act(id, action) }],
@@ -37,6 +39,19 @@ export class Holdings {
             offer("Restart", "restart"),
           ),
         );
+      }
+      if (run) {
+        const actions = [{ label: "Open the run", callback: () => this.openRun(run.id) }];
+        const failure = run.outcome === "failed" ? [`It failed with ${run.error}`] : [];
+        for (const text of [...run.alerts, ...failure]) {
+          const said = `Run ${run.id} on ${name}: ${text}`;
+          due.set(said, () => Notification.warning(said, { autoClose: false, actions }));
+        }
+      }
+      if (limit_warning) {
+        const [text, shown] = [`The slice ${name} ${limit_warning}`, this.warnings.get(`${id} limit`)];
+        if (shown) Notification.update({ id: shown, message: text });
+        due.set(`${id} limit`, () => Notification.warning(text, { autoClose: false }));
       }
       if (is_expiring) {
         const text = `The slice ${name} is idle, and will be released in ${duration(idle_left_s)}.${store ? " Its variables are saved first." : ""}`;

@@ -11,6 +11,7 @@ import { request, settings } from "./api";
 import { insertCell, markSliceCells, toggleSliceCells } from "./cells";
 import { Holdings } from "./holdings";
 import { MonitorPanel, PickerPanel } from "./panels";
+import { RunPanel } from "./runs";
 import { Sidebar } from "./sidebar";
 
 const PLUGIN = "tpunb:plugin";
@@ -55,6 +56,14 @@ function addCommands(
         await monitors.add(monitor);
       }
       shell.activateById(monitor.id);
+    },
+  });
+  commands.addCommand("tpunb:run", {
+    label: "Open a TPU Run",
+    execute: ({ id }) => {
+      const isOpen = [...shell.widgets("main")].some((open) => open.id === `tpunb-run-${id}`);
+      if (!isOpen) shell.add(new RunPanel(String(id)), "main");
+      shell.activateById(`tpunb-run-${id}`);
     },
   });
   commands.addCommand("tpunb:new-slice", {
@@ -107,7 +116,7 @@ function addStatus(
   const draw = () => {
     const card = sliceOfNotebook(holdings, notebooks);
     item.node.textContent = card
-      ? [card.shape, card.state, card.utilization].filter(Boolean).join(" · ")
+      ? [card.shape, card.shown_state ?? card.state, card.utilization].filter(Boolean).join(" · ")
       : "";
   };
   holdings.changed.connect(draw);
@@ -130,7 +139,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     launcher: ILauncher | null,
     statusBar: IStatusBar | null,
   ) => {
-    const holdings = new Holdings();
+    const holdings = new Holdings((id) => void app.commands.execute("tpunb:run", { id }));
     const monitors = new WidgetTracker<MonitorPanel>({ namespace: "tpunb-monitors" });
     const sidebar = new Sidebar(holdings, app.commands);
     sidebar.id = "tpunb-sidebar";

@@ -5,6 +5,7 @@ import { Feed } from "./feed";
 import { HibernatedList } from "./hibernated";
 import { Holdings } from "./holdings";
 import { PollingPanel } from "./poller";
+import { RunList } from "./runs";
 import { button, createCard, createHeatMap, createProgress, el, panel, whenChanged } from "./views";
 
 type Commands = JupyterFrontEnd["commands"];
@@ -49,11 +50,7 @@ class SliceRow {
 
   update(data: SliceCard): void {
     this.data = data;
-    const facts = [
-      data.notebook && ["Notebook", data.notebook],
-      data.chips &&
-        data.held_s !== undefined && ["Chip-hours", ((data.chips * data.held_s) / 3600).toFixed(2)],
-    ];
+    const facts = [data.notebook && ["Notebook", data.notebook]];
     this.card.update({ card: { ...data, facts }, working: data.working });
     this.progress.update(data);
   }
@@ -72,6 +69,7 @@ export class Sidebar extends PollingPanel {
   private list: HTMLElement = el("div", { class: "tpunb-slices" });
   private empty: HTMLElement = el("p", {}, "You hold no slice.");
   private hibernated = new HibernatedList();
+  private runs = new RunList((id) => void this.commands.execute("tpunb:run", { id }));
   private clusters: HTMLElement = el("div", { class: "tpunb-slices" });
 
   constructor(
@@ -89,6 +87,7 @@ export class Sidebar extends PollingPanel {
       this.empty,
       this.list,
       this.hibernated.node,
+      this.runs.node,
       this.clusters,
     );
     this.node.append(content);
@@ -97,6 +96,7 @@ export class Sidebar extends PollingPanel {
 
   protected async poll(): Promise<void> {
     for (const row of this.rows.values()) row.drawHeat().catch(console.warn);
+    this.runs.refresh().catch(console.warn);
     this.hibernated.refresh().catch(console.warn);
     const clusters = await request<ClusterOffers[]>("clusters", {
       cluster: settings.defaultCluster,

@@ -1,5 +1,6 @@
 // The widgets' own views, with the types that this extension relies on.
 import { createCard as card, createProgress as progress } from "../../tpunb/widgets/views/card.js";
+import { createCurves as curves } from "../../tpunb/widgets/views/curves.js";
 import { createHeatMap as heatMap } from "../../tpunb/widgets/views/heat-map.js";
 import { createMonitor as monitor } from "../../tpunb/widgets/views/monitor.js";
 import { createPicker as picker } from "../../tpunb/widgets/views/picker.js";
@@ -17,6 +18,7 @@ type Disposable = { dispose(): void };
 export const createCard = card as unknown as Make<[object], Updatable>;
 export const createProgress = progress as Make<[], Updatable>;
 export const createPicker = picker as unknown as Make<[object, object], Updatable & Disposable>;
+export const createCurves = curves as unknown as Make<[object], Updatable & Disposable>;
 export const createHeatMap = heatMap as Make<
   [object, object],
   { draw(metric: number, ceiling: number): void }

@@ -31,8 +31,9 @@ def lab(tmp_path_factory):
 def test_every_route_wants_a_token_and_a_dead_cluster_is_shown_as_such(lab):
     url = f"{lab[0]}tpunb/"
     routes = {
-        "GET": ["slices", "hibernated", "catalog", "plotly.js"],
+        "GET": ["runs", "slices", "hibernated", "catalog", "plotly.js"],
         "POST": [
+            "runs/a",
             "clusters",
             "tutorials",
             "slices/a/release",
@@ -146,17 +147,59 @@ def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):
         assert notebook.problems == []
 
 
-def test_a_session_is_hibernated_woken_and_deleted_from_the_sidebar(lab):
+CURVES = """%%tpu --background
+import time
+for n in range(200_000): tpunb.log(step=n, loss=9 if n == 77_777 else 1 / (1 + n))
+tpunb.log(step=n + 1, loss=float("nan"))
+while True: n += 1; tpunb.log(step=n, rate=1); time.sleep(0.1)"""
+
+
+def watch_curves(notebook, sidebar):
+    page = notebook.page
+    notebook.run(0)
+    notebook.run(1)
+    chart = notebook.cell(1).locator(".tpunb-chart").first
+    expect(chart).to_contain_text("not finite at step 200,000")
+    expect(page.locator(".jp-toast-message")).to_contain_text("loss is nan at step 200,000")
+    expect(sidebar).to_contain_text(re.compile("A real one would costabout [$].*Of that, idle"))
+    canvas = chart.locator("canvas")
+    canvas.scroll_into_view_if_needed()
+    box, before = canvas.bounding_box(), canvas.evaluate("canvas => canvas.toDataURL()")
+    page.mouse.move(box["x"] + 100, box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 120, box["y"] + 50)
+    page.mouse.up()
+    page.mouse.move(0, 0)
+    eventually(lambda: canvas.evaluate("canvas => canvas.toDataURL()") != before)
+    notebook.cell(1).get_by_role("button", name="Show all steps").click()
+    [picture] = [
+        o for o in notebook.save().cells[1].outputs if "image/svg+xml" in o.get("data", {})
+    ]
+    assert "loss" in picture.data["image/svg+xml"] and notebook.path.stat().st_size < 50_000
+
+
+def test_a_run_is_watched_and_its_session_hibernated_woken_and_deleted(lab):
     with chromium() as browser, tpunb.connect("local") as cluster:
         cluster.reserve("2x2 v5e", name="night").run("step = 7")
-        notebook = NotebookPage(browser, *lab, "night.ipynb", [""])
+        notebook = NotebookPage(
+            browser,
+            *lab,
+            "night.ipynb",
+            ["%load_ext tpunb\n%tpu_slice 2x2 v5e --name night", CURVES],
+        )
         notebook.command("tpunb:sidebar")
         sidebar = notebook.page.locator("#tpunb-sidebar")
+        watch_curves(notebook, sidebar)
         asleep = sidebar.get_by_label("Hibernated session")
         sidebar.get_by_role("button", name="Hibernate").click()
         expect(asleep).to_contain_text(re.compile("2x2 v5e.*night.*ago, with step = 7"))
+        sidebar.locator(".tpunb-run", has_text="night").first.click()
+        record = notebook.page.locator(".tpunb-lab:has(.tpunb-record)")
+        expect(record).to_contain_text(
+            re.compile("not finite at step 200,000.*Stopped.*Code:", re.S)
+        )
         asleep.get_by_role("button", name="Wake").click()
-        expect(sidebar).to_contain_text("Loaded 1 variable: step")
+        expect(sidebar).to_contain_text("Loaded 3 variables: n, step, time")
         assert cluster.attach("night").pull("step") == 7
         sidebar.get_by_role("button", name="Hibernate").click()
         asleep.get_by_role("button", name="Delete").click()

@@ -40,10 +40,12 @@ def test_pick_reserve_and_see_one_host_light_up_during_a_cell(open_notebook, app
     picker = page.locator(".tpunb-picker")
     pick(picker, "v4", "2x2x2")
     expect(picker.locator("code")).to_have_text("%tpu_slice 2x2x2 v4 --idle 2h")
+    expect(picker.locator('[data-key="2x2x2"]')).to_contain_text("$25.76/h")
+    expect(picker).to_contain_text("A real one costs about $25.76/h, by the on demand list price")
     button(picker, "Reserve").click()
     expect(picker).to_contain_text("Starting JAX on 2 hosts")
     expect(picker.locator(".tpunb-card")).to_contain_text(
-        re.compile("ready.*Idle time left(2 h 0|1 h 59)")
+        re.compile("ready.*would costabout [$].*Idle time left(2 h 0|1 h 59)")
     )
 
     notebook.start(1)
@@ -87,6 +89,7 @@ def test_pick_reserve_and_see_one_host_light_up_during_a_cell(open_notebook, app
     button(picker, "Yes, release").click()
     expect(monitor).to_contain_text("no longer held: it was released")
     expect(picker.locator(".tpunb-card")).to_contain_text("released")
+    expect(picker).to_contain_text("It cost nothing, as it is emulated")
     assert notebook.problems == []
     notebook.save()
     assert notebook.path.stat().st_size < 50_000

@@ -155,3 +155,14 @@ asyncio.run(Reservation(Demand(parse_shape("{PAIR}"), 1, Holder.of_job("job", "a
     with other_work(newest, code) as job_id:
         assert newest.api.logs(job_id).count("tpunb: With this Ray") == 2
         assert sorted(len(group["bundles"]) for group in newest.groups()) == [1, 2]
+
+
+def test_a_runs_record_outlives_a_slice_that_had_no_store(cluster):
+    held = cluster.reserve(PAIR, name=(name := f"night-{free_port()}"), max_time="1h")
+    assert held.cost().max_s == 3600
+    held.start("tpunb.log(loss=2); print('on'); 1 / 0", then="release")
+    eventually(lambda: not held.is_held())
+    held.release()
+    for _ in range(2):  # from the head, and then from this machine
+        [run] = cluster.runs(name)
+        assert (run.outcome, run.output, run.points()["loss"].values[0]) == ("failed", "on\n", 2)

@@ -17,7 +17,7 @@ from tpunb.client.cells import RunningCell
 from tpunb.client.notebook.arguments import PARSERS
 from tpunb.magics import commands
 
-FOR_THE_MAGICS = {"ask", "relay_comms", "rejoin", "read_metrics", "follow_in_background", "catch_up", "prepare", "launch", "finish"}  # fmt: skip
+FOR_THE_MAGICS = {"ask", "relay_comms", "rejoin", "read_metrics", "follow_in_background", "catch_up", "prepare", "launch", "finish", "read_curves", "read_series", "send_unwatched", "result_so_far"}  # fmt: skip
 
 PUBLIC = {name: getattr(module, name) for module in (tpunb, libraries) for name in module.__all__}
 for owner in [*filter(inspect.isclass, PUBLIC.values()), RunningCell]:

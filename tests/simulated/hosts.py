@@ -118,6 +118,9 @@ class Kernel:
         clock = calls.Clock(self.launches, time.monotonic() - self.launched_at, 0.2)
         return calls.Position([clock, calls.Clock(0, 0, 0)], False)
 
+    def mute(self, call: calls.MuteScalars):
+        self.machine.muted = call.names
+
     def stop_at(self, call: calls.StopAt):
         self.target = call.count
         self.may_go.set()

@@ -8,6 +8,7 @@ from tpunb import SaveError
 from tpunb.protocol import host_calls
 from tpunb.protocol import save_calls as calls
 from tpunb.store.catalog import Catalog
+from tpunb.store.runs import RunArchive
 
 
 class Saver:
@@ -24,6 +25,9 @@ class Saver:
             launches = self._kernel.launches
             self._reached.set_result(calls.Paused(f"after step {launches}", launches))
         return await asyncio.shield(go_on)
+
+    def write_run(self, call: calls.WriteRun):
+        RunArchive(call.folder).write(call.files)
 
     def hold(self, call: calls.HoldForPause):
         kernel = self._kernel

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import tpunb
-from tpunb.cli import batch, clusters, lab, slices
+from tpunb.cli import batch, clusters, holding, lab, moving, running, slices, watching
 from tpunb.errors import TpunbError
 
 
@@ -29,5 +29,9 @@ def main() -> None:
 for command in (
     *(lab.lab, slices.status, slices.release, slices.logs),
     *(clusters.emulate, clusters.manifest, clusters.doctor, batch.submit, batch.result),
+    *(holding.reserve, holding.restart, holding.save, holding.load, holding.hibernate),
+    *(running.run, running.wait, running.stop, running.stacks, running.shell),
+    *(moving.sync, moving.push, moving.pull, moving.fetch, moving.upload, moving.pip),
+    *(watching.top, watching.runs),
 ):
     main.add_command(command)

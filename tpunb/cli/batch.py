@@ -11,6 +11,7 @@ import click
 import tpunb
 from tpunb._util.units import plural
 from tpunb.cli.clusters import cluster_options, given
+from tpunb.cli.common import cost_options
 from tpunb.errors import TpunbError
 
 
@@ -39,6 +40,7 @@ def _file_options(command: Any) -> Any:
 @click.option("--retries", type=click.IntRange(0, 100), default=0, help="After a lost host.")
 @click.option("--store", help="Where to save. By default the cluster's bucket, with --retries.")
 @click.option("--autosave", help="How often to save. By default 10m, with a store.")
+@cost_options
 @click.option("--exclude", multiple=True, help="A pattern to leave out of the script's folder.")
 @click.option("--fetch", multiple=True, help="A file, folder or glob to bring back from the hosts.")
 @_file_options
@@ -52,6 +54,7 @@ def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -
     """Run a script or a notebook on every host, as a Ray job. A script's arguments follow --."""
     from tpunb.client.batch.submission import Submission
     from tpunb.client.reserving.options import check_slice_count, keep_request, reserve_request
+    from tpunb.client.reserving.pricing import terms_for
     from tpunb.client.stages import print_long_waits
     from tpunb.clusters.resolve import resolve_target
 
@@ -68,8 +71,15 @@ def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -
     retries, store, autosave = map(options.pop, ("retries", "store", "autosave"))
     target = None if rayjob else resolve_target(cluster)
     keep = keep_request(target, store, autosave) if retries or store or autosave else None
+    wanted, limits = tpunb.parse_shape(shape), map(options.pop, ("price", "budget", "max_time"))
+    capacity: Any = (
+        "Spot" if options["spot"] else "flex-start" if options["flex_start"] else "on demand"
+    )
+    reserve.terms = terms_for(
+        target, wanted, *limits, capacity="reserved" if options["reservation"] else capacity
+    )  # type: ignore[misc]
     submission = Submission(
-        tpunb.parse_shape(shape),
+        wanted,
         slices,
         file,
         arguments,

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import sys
 
 import click
 
 import tpunb
+from tpunb import settings
+from tpunb.cli.common import in_commands
 from tpunb.errors import TpunbError
 
 
 @click.command()
 @click.option("--cluster", help="By default TPUNB_CLUSTER or local, and wherever you hold slices.")
-def status(cluster: str | None) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, of your own slices.")
+def status(cluster: str | None, as_json: bool) -> None:
     """Show the slices and who holds them."""
-    from tpunb.client.notebook.overview import describe_cluster
+    from tpunb.client.notebook.overview import describe_cluster, slice_facts
     from tpunb.client.reserving import registry
     from tpunb.client.saves import records
     from tpunb.clusters.resolve import resolve_target
@@ -25,33 +29,50 @@ def status(cluster: str | None) -> None:
         if cluster
         else [r.target for r in registry.all_records()] + [r.target for r in records.all_records()]
     )
-    failed = False
+    failed, own = None, []
     for target in dict.fromkeys([chosen, *others]):
         try:
             with tpunb.connect(target) as connected:
-                click.echo(describe_cluster(connected))
+                if not as_json:
+                    click.echo(in_commands(describe_cluster(connected)))
+                for held in connected.holdings() if as_json else ():
+                    if held.status and (job := held.job).shape:
+                        own.append(
+                            slice_facts(job.name, target, job.shape, job.slices, held.status)
+                        )
         except TpunbError as error:
             click.echo(f"{type(error).__name__}: {error}", err=True)
-            failed |= target == chosen
-    sys.exit(int(failed))
+            if target == chosen:
+                failed = {"type": type(error).__name__, "message": str(error)}
+    if as_json:
+        click.echo(json.dumps({"exit_code": int(bool(failed)), "error": failed, "slices": own}))
+    sys.exit(int(bool(failed)))
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", required=False)
 @click.option("--cluster", help="Needed only if you hold that name on several.")
 @click.option("--force", is_flag=True, help="Even if it is another owner's.")
-def release(name: str, cluster: str | None, force: bool) -> None:
-    """Give back the slice that you hold as NAME."""
-    from tpunb.client.notebook.choices import release_by_name
-    from tpunb.client.reserving.names import slice_name
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def release(name: str | None, cluster: str | None, force: bool, as_json: bool) -> None:
+    """Give back your slice NAME. By default TPUNB_SLICE, or the one from `reserve`."""
+    from tpunb.client.notebook.choices import release_by_name, release_on
+    from tpunb.client.reserving.names import slice_name, terminal_name
     from tpunb.clusters.resolve import resolve_target
 
-    if cluster:
-        with tpunb.connect(cluster) as connected:
-            connected.release(name, force=force)
-        click.echo(f"Released {slice_name(name)}.")
-    else:
-        click.echo(release_by_name(slice_name(name), resolve_target(None).name, force))
+    wanted = slice_name(name or settings.slice_for_commands() or terminal_name())
+    try:
+        if cluster:
+            with tpunb.connect(cluster) as connected:
+                said = release_on(connected, wanted, force)
+        else:
+            said = release_by_name(wanted, resolve_target(None).name, force)
+    except TpunbError as error:
+        if as_json:
+            failure = {"type": type(error).__name__, "message": str(error)}
+            click.echo(json.dumps({"exit_code": 1, "error": failure, "slice": wanted}))
+        raise
+    click.echo(json.dumps({"exit_code": 0, "error": None, "slice": wanted}) if as_json else said)
 
 
 @click.command()

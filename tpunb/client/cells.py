@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import threading
@@ -68,6 +69,19 @@ class RunningCell:
         self._send()
         self._reader = threading.Thread(target=read, name="tpunb-cell", daemon=True)
         self._reader.start()
+
+    def send_unwatched(self) -> None:
+        """For a process that is about to exit. The driver keeps the output as unseen."""
+        self._call.is_cell = False
+        self._connection.send(self._call)
+        self._is_sent = True
+
+    def result_so_far(self) -> CellResult:
+        """For the commands: what each host did, however the cell ended."""
+        with contextlib.suppress(TpunbError):
+            if self._call.is_settled and isinstance(finished := self._call.reply(), m.Finished):
+                return self.collector.result(finished)
+        return self.collector.result(m.Finished(hosts=self.collector.hosts))
 
     def catch_up(self, next_seq: int, wait_s: float = 1) -> None:
         """Waits a moment for the output from before `next_seq` to be passed on."""

@@ -29,9 +29,12 @@ from tpunb.client.reserving.options import (
     reserve_request,
 )
 from tpunb.client.reserving.ownership import check_owner
+from tpunb.client.reserving.pricing import Dollars, terms_for
 from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.reserving.renames import this_notebook
 from tpunb.client.reserving.scaling import undo_growth
+from tpunb.client.runs.library import RunLibrary, warn_of
+from tpunb.client.runs.run import Run
 from tpunb.client.saves import asleep, records
 from tpunb.client.saves.records import SessionRecord
 from tpunb.client.saves.resize import move_session
@@ -102,6 +105,7 @@ class Cluster:
         self.name = target.name
         self._target = target
         self._attached: dict[str, Remote] = {}
+        self.run_library = RunLibrary(target, self.attach)
 
     def __repr__(self) -> str:
         return f"<Cluster {self.name}>"
@@ -139,6 +143,9 @@ class Cluster:
         fresh: bool = False,
         mesh: Meshes = None,
         without: Names = (),
+        price: Dollars | None = None,
+        budget: Dollars | None = None,
+        max_time: Duration | None = None,
         on_stage: OnStage | None = None,
     ) -> Slice:
         """Reserves whole slices and starts JAX on them, or reattaches to those held as `name`.
@@ -166,6 +173,9 @@ class Cluster:
             fresh: Start empty, and leave a hibernated session asleep.
             mesh: For a wake on another shape, as for `Slice.load`.
             without: Variables that a wake leaves out.
+            price: Dollars for a chip-hour, in place of the estimate.
+            budget: Stop, save and release when it has cost this many dollars. `off` lifts that.
+            max_time: The same, when it has been held for this long.
             on_stage: Called with each stage's name and detail. By default long waits are printed.
 
         Returns:
@@ -186,6 +196,7 @@ class Cluster:
         request = reserve_request(wait, idle, env, pip, guard)
         keep, wake = keep_request(self._target, store, autosave), load_request(None, mesh, without)
         keep.is_fresh = fresh
+        request.terms = terms_for(self._target, wanted, price, budget, max_time)
         paths = [sync] if isinstance(sync, str | os.PathLike) else list(sync)
         # A project or a wheel can be installed only once it is there.
         local = request.install if paths and names_local_files(request.install) else None
@@ -263,6 +274,7 @@ class Cluster:
         if (wanted, slices) == (held.shape, held.slices):
             raise ReservationError(f"{held.name} is a {held.size} already.")
         request, load = reserve_request(wait, None, ()), load_request(None, mesh, without)
+        request.terms = terms_for(self._target, wanted, None, None, None)
         record, started = _new_record(self.name, held.name, wanted, slices), list[str]()
 
         def reserve(request: m.Reserve) -> Slice:
@@ -308,6 +320,23 @@ class Cluster:
             with contextlib.suppress(HostLostError):
                 return held.delete_saves(*doomed)
         return asleep.list_saves(self._target, name, keep, doomed, is_held=held is not None)
+
+    def runs(self, name: str | None = None, *, refresh: bool = False) -> list[Run]:
+        """Lists the records of your runs here, whether or not their slices are still held.
+
+        Args:
+            name: Only those of the slice or job that is or was held as this.
+            refresh: Also ask the cluster for runs that were started from another machine.
+
+        Returns:
+            Each `Run`, oldest first.
+
+        Example:
+            table = cluster.runs("train")[-1].to_dataframe()
+        """
+        runs = self.run_library.runs(refresh)
+        warn_of(self.run_library.problems)
+        return [run for run in runs if name is None or run.session == slice_name(name)]
 
     def hibernated(self) -> list[SessionRecord]:
         """Lists the sessions that this machine has used here, and that now wait in their store.

@@ -15,7 +15,7 @@ from tpunb._util.units import MAX_DURATION_S, format_bytes, parse_duration
 from tpunb.client.cells import OnOutput, RunningCell
 from tpunb.client.connection import Call, Connection, SecretRefused
 from tpunb.client.reserving import job, registry
-from tpunb.client.reserving.options import Duration
+from tpunb.client.reserving.options import Duration, background_request
 from tpunb.client.reserving.ownership import check_owner
 from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.reserving.scaling import undo_growth
@@ -138,6 +138,8 @@ class Remote:
         first_line: int = 1,
         follow: Callable[[RunningCell], None] = RunningCell.follow_in_background,
         resume: bool = False,
+        then: str | None = None,
+        keep: Iterable[str] | str = (),
     ) -> RunningCell:
         """Starts a cell as `run` does, but returns at once.
 
@@ -149,6 +151,8 @@ class Remote:
             first_line: The number that tracebacks give its first line.
             follow: For the magics. It gets the cell, and must call its `follow_in_background`.
             resume: After a lost host, load the newest save and run the cell again, unattended.
+            then: `hibernate` or `release`: what to do with the slice when the cell ends or fails.
+            keep: Files, folders or globs on the hosts to put in the store first.
 
         Returns:
             The running cell, with `done`, `stop()` and `wait()`.
@@ -157,9 +161,9 @@ class Remote:
             cell = tpu_slice.start("train()", timeout="2h")
             result = cell.wait()
         """
-        return self.launch(
-            self.prepare(code, hosts, timeout, label, first_line, None, resume), follow
-        )
+        after = background_request(then, keep)
+        cell = self.prepare(code, hosts, timeout, label, first_line, None, resume, None, after)
+        return self.launch(cell, follow)
 
     def launch(self, cell: RunningCell, follow: Callable[[RunningCell], None]) -> RunningCell:
         """For the magics: starts a cell from `prepare`."""
@@ -228,8 +232,16 @@ class Remote:
         profile: str | None,
         resume: bool,
         watching: m.Watching | None = None,
+        background: m.Background | None = None,
     ) -> RunningCell:
         """For the magics: a cell that has yet to be sent."""
+        if background and (background.then or background.keep):
+            self._require(1, "act when a cell ends")
+            if (background.keep or background.then == "hibernate") and not self._keeping().store:
+                raise SaveError(
+                    "--keep and --then hibernate need a store, and this slice has none.",
+                    "Run its %tpu_slice line again with --store gs://BUCKET, or a shared folder.",
+                )
         if watching and watching.show:
             self._require(1, "show only some hosts")
         if (size := len(code.encode(errors="backslashreplace"))) > wire.MAX_CODE_BYTES:
@@ -254,6 +266,7 @@ class Remote:
             label=label,
             first_line=first_line,
             profile=profile,
+            background=background if background and self._has(1) else None,
             watching=watching if watching and self._has(1) else None,
         )
         self._ship_changes()
@@ -451,6 +464,18 @@ class Remote:
         """For the magics: the value that the driver or a kernel answers with."""
         return getattr(self._control.ask(request, timeout_s), "value", None)
 
+    def read_curves(self, run: str, most: int, span: tuple[float, float] | None = None) -> m.Curves:
+        """For views: a run's series, thinned by the driver."""
+        curves = self._control.ask(m.GetCurves(run=run, most=most, span=span), ANSWER_S)
+        assert isinstance(curves, m.Curves)
+        return curves
+
+    def read_series(self, run: str) -> bytes:
+        """For exports: all of a run's series, packed."""
+        chunk = self._ask_in_bulk(m.ReadSeries(run=run))
+        assert isinstance(chunk, m.Chunk)
+        return chunk.data
+
     def relay_comms(self, on_comm: Callable[[m.Comm], None]) -> Callable[[m.CommInput], object]:
         """For the magics: connects the hosts' widgets. Returns the way back."""
         self._control.on_comm = on_comm
@@ -594,6 +619,10 @@ class Remote:
         self._bulk.close()
 
     def _follow(self, request: m.Reserve, on_stage: OnStage) -> None:
+        if (terms := request.terms) and not self.status().revision:
+            if terms.budget or terms.max_s or terms.is_price_given:
+                self._require(1, "keep to a price, a budget or a time limit")
+            request = request.model_copy(update={"terms": None})
         self._note(follow_stages(self._control.send(Call(request)), self._watching(on_stage)))
 
     def _has(self, revision: int) -> bool:

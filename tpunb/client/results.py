@@ -96,6 +96,10 @@ class Collector:
                     for host in piece.hosts:
                         self._by_host.setdefault(host, []).append(piece)
 
+    @property
+    def hosts(self) -> list[int]:
+        return sorted(self._by_host)
+
     def pieces_of(self, host: int) -> list[m.Text | m.Display]:
         """All that this host wrote, as it wrote it."""
         own: list[m.Text | m.Display] = []

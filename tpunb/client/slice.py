@@ -16,11 +16,19 @@ from tpunb.client.saves.saving import Saving
 from tpunb.clusters.target import OnStage, Target
 from tpunb.errors import ClusterError
 from tpunb.hardware.parsing import parse_shape
+from tpunb.hardware.prices import Cost
+from tpunb.hardware.shapes import Shape
 from tpunb.protocol import messages as m
 from tpunb.protocol import versions
 
 if TYPE_CHECKING:
     from tpunb.client.metrics import MetricsHistory
+
+
+def cost_of(shape: Shape, slices: int, status: m.Status) -> Cost:
+    known = status.spending.model_dump(exclude={"warning"}) if status.spending else {}
+    emulated = any(host.emulated for host in status.hosts)
+    return Cost(shape.chips * slices, status.held_s, emulated=emulated, **known)
 
 
 class Slice(Saving):
@@ -73,6 +81,17 @@ class Slice(Saving):
             assert not any(tpu_slice.check("params", "key").values())
         """
         return check_variables(self, names)
+
+    def cost(self) -> Cost:
+        """Estimates what it has cost so far.
+
+        Returns:
+            A `Cost`, which prints as a phrase.
+
+        Example:
+            print(tpu_slice.cost().dollars)
+        """
+        return cost_of(self.shape, self.slices, self.status())
 
     def metrics(self) -> list[dict[str, Any]]:
         """Reads the chips' latest measurements.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tpunb.clusters.ray_api import RayApi
 from tpunb.hardware.inventory import check_offered, find_slices, supplies_of
+from tpunb.hardware.prices import Capacity
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol.messages import AwaitedHosts
 
@@ -67,6 +68,10 @@ class Target(abc.ABC):
     def dashboard_url(self) -> str | None:
         """Where that is not simply the target's name."""
         return None
+
+    def capacity(self, shape: Shape) -> Capacity:
+        """How such slices are paid for. Where that cannot be known, the dearest way."""
+        return "on demand"
 
     def growth(self) -> list[Growth]:
         return []

@@ -21,6 +21,7 @@ from tpunb.driver.session import Session
 from tpunb.hardware.inventory import Holder
 from tpunb.hardware.parsing import parse_shape
 from tpunb.protocol import wire
+from tpunb.store.runs import head_folder
 
 
 async def serve(arguments: argparse.Namespace) -> None:
@@ -32,6 +33,7 @@ async def serve(arguments: argparse.Namespace) -> None:
     else:
         actors = HeadActor()
     session = Session(actors, arguments.owner, arguments.name)
+    session.runs.folder, session.runs.job_id = head_folder(arguments.owner), arguments.job
     key = Key(arguments.secret_sha256)
     print(wire.key_line(str(key.path)))
     server = Server(session, arguments.job, key)

@@ -23,11 +23,13 @@ from tpunb.driver.session import Session
 from tpunb.errors import HostLostError, OutOfStepError, TpunbError, error_named
 from tpunb.hardware.inventory import Holder
 from tpunb.hardware.parsing import parse_shape
+from tpunb.hardware.prices import Cost
 from tpunb.protocol import batch, versions, wire
 from tpunb.protocol import messages as m
 from tpunb.protocol.host_calls import AdoptWorkingDir, UsePackages
 from tpunb.protocol.reports import describe_errors, describe_restored
 from tpunb.protocol.saves import Save
+from tpunb.store.runs import head_folder
 
 _RUNS_AGAIN = (
     "The script or cell runs again from its first line. To carry on from the save, its set-up "
@@ -45,6 +47,7 @@ class Batch:
         reservation = Reservation(Demand(parse_shape(plan.shape), plan.slices, holder))
         self._plan, self._hosts = plan, 0
         self.session = Session(SliceActors(reservation), plan.owner, plan.name)
+        self.session.runs.folder, self.session.runs.job_id = head_folder(plan.owner), plan.job_id
         self.outputs: dict[int, list[dict[str, Any]]] = {}  # by notebook cell
         self._step_after: dict[int, int] = {}  # by how many cells had ended
 
@@ -65,6 +68,11 @@ class Batch:
         except TpunbError as error:
             print(f"{type(error).__name__}: {error}", flush=True)
             return 1
+
+    def cost(self) -> Cost:
+        meter, hosts = self.session.meter, self.session.kernels.hosts.by_index
+        emulated = any(host.info.emulated for host in hosts)
+        return Cost(meter.chips, meter.held_s, meter.idle_s, meter.price, emulated)
 
     async def _run_with_retries(self) -> None:
         keeper, save, cells_ended = self.session.keeper, None, 0
@@ -117,10 +125,11 @@ class Batch:
                 continue
             errors = getattr(reply, "errors", [])
             code = max(
-                map(_exit_code, errors), default=int(bool(getattr(reply, "stopped_by", None)))
+                (error.exit_code for error in errors),
+                default=int(bool(getattr(reply, "stopped_by", None))),
             )
             if code:
-                text = describe_errors(errors) or "The cell timed out."
+                text = describe_errors(errors) or "The cell was stopped."
                 print(text, flush=True)
                 outputs.append(_error_output("CellError", text))
                 if not step.may_fail:
@@ -143,7 +152,9 @@ class Batch:
                     raise TpunbError(f"The slice went: {reason}.")
                 case m.Failure(kind=kind, message=message):
                     raise error_named(kind, message)
-                case reply if event.request == request.id:
+                case reply if event.request == request.id and event.seq is not None:
+                    if body is self._plan.steps[0].request:  # the prelude needs no record
+                        self.session.runs.note_seen(m.Seen(request=request.id, seq=event.seq))
                     return reply
 
 
@@ -168,12 +179,6 @@ def _error_output(name: str, text: str) -> dict[str, Any]:
     return {"output_type": "error", "ename": name, "evalue": text, "traceback": [text]}
 
 
-def _exit_code(error: m.Raised) -> int:
-    if error.name == "SystemExit" and (error.message in ("", "None") or error.message.isdecimal()):
-        return int(error.message) % 256 if error.message.isdecimal() else 0
-    return 1
-
-
 async def main(plan: batch.Plan) -> None:
     job = Batch(plan)
     asyncio.get_running_loop().add_signal_handler(
@@ -183,6 +188,8 @@ async def main(plan: batch.Plan) -> None:
     code, files = await job.run(), None
     if plan.fetch and (host_count := len(job.session.kernels.hosts.by_index)):
         files = await job_files.collect(job.session.relay, plan.fetch, host_count)
+    if (cost := job.cost()).held_s:
+        print(f"tpunb: The job cost {cost}.", flush=True)
     job.session.end_soon("the job is over")
     await holding
     print(

@@ -10,11 +10,14 @@ from collections.abc import Callable
 
 from tpunb._util import logs
 from tpunb._util.waiting import within
+from tpunb.driver.ending import Ending
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.pool import TICK_S, Actors
 from tpunb.driver.hosts.restart import Restarter
 from tpunb.driver.journal import Journal
 from tpunb.driver.lease import Lease
+from tpunb.driver.meter import Meter
+from tpunb.driver.runs.book import RunBook
 from tpunb.driver.saves.requests import SaveRequest, SaveRequests
 from tpunb.driver.side_requests import SideRequests
 from tpunb.driver.state import Action, Event, State
@@ -22,13 +25,26 @@ from tpunb.errors import ClusterError, TpunbError
 from tpunb.protocol import messages as m
 from tpunb.protocol import wire
 from tpunb.protocol.host_calls import ReadLog
+from tpunb.store.addresses import session_folder
 
 _log = logging.getLogger(__name__)
 _REMEMBERED_REQUESTS = 1000
 # A client sends again all that was unanswered when its connection dropped. These run once.
-_JOURNALED = (m.Reserve, m.Run, m.Restart, m.Install, m.Keep, m.MakeSave, m.Load)
+_JOURNALED = (
+    m.Reserve,
+    m.Run,
+    m.Restart,
+    m.Install,
+    m.Keep,
+    m.MakeSave,
+    m.Load,
+    m.OfferCopy,
+    m.TakeCopy,
+)
 _ANSWERED_ONCE = (m.Interrupt, m.Extend, m.CommInput, m.Debug, m.CommitPush, m.ListSaves)
-_POLLS = (m.GetStatus, m.GetMetrics)
+_POLLS = (m.GetStatus, m.GetMetrics, m.GetCurves, m.ListRuns)
+_QUIET_CELL_S, _QUIET_S = 60, 1  # after which time counts as idle, in a cell and outside one
+_RELEASED = "it was released"
 _AWAITED = {
     State.RESTARTING: "a restart",
     State.STORING: "a save or a load",
@@ -52,7 +68,17 @@ class Session:
             self.kernels, self._restarter, self._lease, (owner, name), self._notify
         )
         self.keeper = self._saves.keeper
-        self._hibernating: asyncio.Task[None] | None = None
+        self.meter = Meter()
+        self._ending = Ending(
+            self.kernels, self._saves, self._restarter, self._notify, self.end_soon
+        )
+        self.runs = RunBook(
+            self.kernels,
+            name,
+            lambda: self.keeper.store and session_folder(self.keeper.store, owner, ""),
+            self.journal.publish,
+        )
+        self.keeper.after_save = self.runs.store_now
         self._side_requests = SideRequests(self.kernels, self._note_activity, self._notify)
         self.relay = self._side_requests.relay
         self._gate, self._runner = self.kernels.gate, self.kernels.runner
@@ -65,19 +91,22 @@ class Session:
         self._latest_cell_end = -1
         self._count_clients: Callable[[], int] = lambda: 0
         self._end_reason = ""
-        self._ending = asyncio.Event()
+        self._must_end = asyncio.Event()
 
     async def run_until_ended(self, count_clients: Callable[[], int]) -> m.Ended:
         self._count_clients = count_clients
         while not self._end_reason:
             self._keep_lease()
             self.kernels.tick()
+            self.runs.tick()
             with contextlib.suppress(asyncio.TimeoutError):
-                await within(TICK_S, self._ending.wait())
-        for task in filter(None, [self._starting, self._hibernating, *self._journaled.values()]):
+                await within(TICK_S, self._must_end.wait())
+        self._ending.cancel()
+        for task in filter(None, [self._starting, *self._journaled.values()]):
             task.cancel()
         await asyncio.sleep(0)  # a hibernation starts the watchers again as it ends
         await self._saves.unattended.stop()
+        await self.runs.close(self._end_reason, was_asked=self._end_reason == _RELEASED)
         self._gate.apply(Event.SLICE_ENDED)
         await self.kernels.close()
         ended = m.Ended(reason=self._end_reason, at=time.time())
@@ -86,7 +115,7 @@ class Session:
 
     def end_soon(self, reason: str) -> None:
         self._end_reason = self._end_reason or reason
-        self._ending.set()
+        self._must_end.set()
 
     async def read_logs(self) -> str:
         answers = await self.kernels.hosts.try_ask(ReadLog(), wait_s=5)
@@ -99,7 +128,7 @@ class Session:
         body = request.body
         logs.request_id.set(request.id)
         if isinstance(body, m.Release):
-            self.end_soon("it was released")  # the Ended event is the answer
+            self.end_soon(_RELEASED)  # the Ended event is the answer
         elif isinstance(body, m.Seen):
             self._note_seen(body)
         elif isinstance(body, _ANSWERED_ONCE):
@@ -119,10 +148,16 @@ class Session:
         return None
 
     async def _publish_reply(self, request: m.Request) -> m.Reply:
-        reply = await self._carry_out(request)
+        reply, is_due = await self._carry_out(request), False
+        if recording := self.runs.of_request(request.id):
+            recording.end_as(reply)
+            is_due = await self._ending.after(recording, lambda text: self._say(request.id, text))
+            self.runs.end(request.id, recording, self.journal.next_seq)
         if self._latest_cell and self._latest_cell.request == request.id:
             self._latest_cell.is_running, self._latest_cell_end = False, self.journal.next_seq
         self.journal.publish(request.id, reply)
+        if recording and is_due:
+            self._ending.carry_out(recording)
         if isinstance(request.body, m.Reserve) and State.RESERVING in self._gate:
             self.end_soon("its reservation failed")
         if isinstance(reply, m.Saves) and getattr(request.body, "why", "") == "hibernate":
@@ -164,6 +199,8 @@ class Session:
                 pass
             case m.GetMetrics():
                 return self.kernels.recorder.report(body, self._status())
+            case m.ListRuns() | m.GetCurves() | m.ReadSeries():
+                return self.runs.answer(body)
             case m.ResumableRun():
                 return await self._saves.run_resumable(
                     body,
@@ -198,6 +235,9 @@ class Session:
         kernels.settings.forget(changed)
         if request.idle_s is not None:
             self._lease.ask_for(request.idle_s)
+        if terms := request.terms:
+            self.meter.agree(terms)
+            self.runs.folder = terms.runs_folder or self.runs.folder
         if self._starting is None:
             self._lease.asked = True
             kernels.hosts.actors.wait_as(request)
@@ -206,6 +246,7 @@ class Session:
         await asyncio.shield(self._starting)
         self._note_activity()
         self._lease.held_since = self._lease.held_since or time.monotonic()
+        self.meter.chips = sum(len(host.info.chip_coords) for host in kernels.hosts.by_index)
         self._gate.apply(Event.RESERVED)
         self._keep_lease()  # or a client that detaches at once would count as away
         if changed:
@@ -215,6 +256,8 @@ class Session:
 
     async def _run(self, request_id: str, request: m.Run) -> m.Finished:
         def publish(event: m.Output | m.Afterword | m.Finished) -> int:
+            if isinstance(event, m.Output) and (recording := self.runs.of_request(request_id)):
+                recording.add([piece for piece in event.pieces if isinstance(piece, m.Note)])
             return self.journal.publish(request_id, event)
 
         def say_waiting(state: State) -> None:
@@ -227,6 +270,7 @@ class Session:
             for project in self.kernels.packages.take_projects():
                 await self.kernels.install(project)
         await self._gate.admit(Action.CELL, say_waiting)
+        self._ending.check_open()
         if waits:
             publish(m.Output(pieces=[m.Note(text="", lasting=False)]))
         self._note_activity()
@@ -238,7 +282,9 @@ class Session:
         )
         mark = self.kernels.recorder.begin_cell(request.label or "Cell", time.time())
         try:
-            return await self._runner.run(request, publish)
+            return await self._runner.run(
+                request, publish, self.runs.begin(request_id, request).add
+            )
         finally:
             mark.end = time.time()
             self.keeper.note_change()
@@ -251,6 +297,7 @@ class Session:
         return m.Done()
 
     def _note_seen(self, seen: m.Seen) -> None:
+        self.runs.note_seen(seen)
         self._runner.afterwords.note_seen(seen.seq)
         if (cell := self._latest_cell) and cell.request == seen.request:
             cell.unseen_from = max(cell.unseen_from, seen.seq + 1)
@@ -268,29 +315,30 @@ class Session:
             self._note_activity()
         if self._saves.is_busy:
             self._note_use()
+        self._keep_meter(now)
         if warning := self._lease.warning(now):
             self._notify(warning + " Its variables are saved first." * bool(self.keeper.store))
         if not (reason := self._lease.expiry(now)):
             return
         if not (self.keeper.store and self._lease.is_idle(now)):
             self.end_soon(reason)
-        elif not self._hibernating:
-            self._hibernating = asyncio.create_task(self._hibernate(reason))
+        else:
+            self._ending.when_idle(reason)
 
-    async def _hibernate(self, reason: str) -> None:
-        outcome = ", and could not be saved"
-        try:
-            outcome = await self._saves.unattended.save_before_idle_end()
-        except Exception:  # no fault may hold the chips
-            _log.exception("The save before the idle limit failed unexpectedly.")
-        self.end_soon(reason + outcome)
+    def _keep_meter(self, now: float) -> None:
+        if self._lease.held_since is None:
+            return
+        quiet_s = _QUIET_CELL_S if self._runner.cell else _QUIET_S
+        self.meter.advance(now - self._lease.held_since, now - self._lease.last_activity > quiet_s)
+        if reason := self.meter.expiry():
+            self._ending.at_limit(reason)
+        elif warning := self.meter.news():
+            self._notify(warning + " Its variables are saved first." * bool(self.keeper.store))
 
     def _note_use(self) -> None:
         """A user is back, so a hibernation that has begun is called off."""
         self._lease.last_activity, self._lease.has_warned = time.monotonic(), False
-        if hibernating := self._hibernating:
-            self._hibernating = None
-            hibernating.cancel()
+        self._ending.call_off()
 
     def _note_activity(self) -> None:
         self.keeper.note_change()
@@ -298,11 +346,15 @@ class Session:
 
     def _note_hosts_activity(self) -> None:
         # Pickling can print or launch, and saves must not keep a slice alive.
-        if not (self._hibernating or (self.keeper.was_just_saving and not self._runner.cell)):
+        if not (
+            self._ending.hibernating or (self.keeper.was_just_saving and not self._runner.cell)
+        ):
             self._note_activity()
 
     def _say(self, request_id: str, text: str) -> None:
-        self.journal.publish(request_id, m.Output(pieces=[m.Note(text=text)]))
+        self.journal.publish(request_id, said := m.Output(pieces=[m.Note(text=text)]))
+        if recording := self.runs.of_request(request_id):
+            recording.add(said.pieces)
 
     def _announce(self, body: m.EventBody) -> None:
         self.journal.publish(None, body)
@@ -327,6 +379,8 @@ class Session:
             hosts=[host.info for host in self.kernels.hosts.by_index],
             starts=self.kernels.starts,
             is_expiring=lease.has_warned,
+            spending=self.meter.describe(),
+            last_run=self.runs.latest(),
             revision=wire.REVISION,
             raised_on=self._runner.raised_on,
             keeping=self.keeper.describe(),

@@ -16,7 +16,9 @@ def register(shell: InteractiveShell) -> None:
     from tpunb.magics.commands.debugging import DebugMagics
     from tpunb.magics.commands.head_kernel import DriverMagics
     from tpunb.magics.commands.routing import RoutingMagics
+    from tpunb.magics.commands.runs import RunMagics
     from tpunb.magics.commands.saves import SaveMagics
+    from tpunb.magics.commands.several import SeveralMagics, taking_direction
     from tpunb.magics.commands.slices import SliceMagics
     from tpunb.magics.commands.transfers import TransferMagics
     from tpunb.magics.completion import Assistance
@@ -30,6 +32,8 @@ def register(shell: InteractiveShell) -> None:
         CellMagics,
         DebugMagics,
         SaveMagics,
+        RunMagics,
+        SeveralMagics,
         TransferMagics,
         ClusterMagics,
         DriverMagics,
@@ -37,6 +41,7 @@ def register(shell: InteractiveShell) -> None:
         routing,
     )
     for table in shell.magics_manager.magics.values():
-        table.update({n: without_traceback(magic) for n, magic in table.items() if n[:3] == "tpu"})
+        for name in [name for name in table if name.partition("_")[0] == "tpu"]:
+            table[name] = without_traceback(taking_direction(name, table[name]))
     Assistance(shell, lambda: routing.is_auto)
     answer_while_busy(shell)

@@ -28,10 +28,16 @@ class BusyKernel:
             kernel.shell_channel_thread_main,
         )
         self._changing, self._typing = threading.Lock(), threading.Lock()
-        self._cells = [kernel.get_parent("shell")]  # that are running; this loads within one
+        self._cells = [cell] if (cell := kernel.get_parent("shell")) else []  # that are running
         self._state_comms: set[str] = set()
         kernel.shell.events.register("pre_run_cell", self._begin)
         kernel.shell.events.register("post_run_cell", self._end)
+        self._is_listening = False
+        if self._cells:  # otherwise the kernel is still starting, and would take its place back
+            self._listen()
+
+    def _listen(self) -> None:
+        self._is_listening = True
         self._loop.add_callback(self._stream.on_recv, self._sort, copy=False)
 
     def send_multipart(self, frames: list[bytes], **_: Any) -> None:
@@ -40,6 +46,8 @@ class BusyKernel:
 
     def _begin(self, _info: object) -> None:
         self._cells.append(self._kernel.get_parent("shell"))
+        if not self._is_listening:
+            self._listen()
 
     def _end(self, _result: object) -> None:
         with self._changing:

@@ -13,6 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from tpunb.client.notebook.arguments import PARSERS
 from tpunb.client.notebook.current import current_remote, remotes_in_use
+from tpunb.client.notebook.lines import split_direction
 from tpunb.errors import TpunbError
 from tpunb.magics.commands.routing import goes_to_slice
 
@@ -59,7 +60,7 @@ class Assistance:
                 from tpunb.protocol.messages import Complete
 
                 code, cursor = context.full_text[place[1] :], cursor - place[1]
-                answers = current_remote(place[0]).ask(
+                answers = _remote_of(context.full_text, place).ask(
                     Complete(code=code, cursor=cursor), _ANSWER_S
                 )
                 first = min((start for start, _, _ in answers), default=cursor)
@@ -91,7 +92,7 @@ class Assistance:
                 request = Inspect(
                     code=code[place[1] :], cursor=cursor_pos - place[1], detail=detail_level
                 )
-                text = current_remote(place[0]).ask(request, _ANSWER_S)
+                text = _remote_of(code, place).ask(request, _ANSWER_S)
                 data = {"text/plain": text} if text else {}
                 return {"status": "ok", "found": bool(text), "data": data, "metadata": {}}
         return self._inspect_here(code, cursor_pos, detail_level, *rest)
@@ -109,6 +110,14 @@ class Assistance:
                         f"{error.name}"
                     )
                     print(hint + remote.flag, file=sys.stderr)
+
+
+def _remote_of(cell: str, place: tuple[bool, int]) -> Any:
+    if name := split_direction(cell[: place[1]])[0]:
+        from tpunb.client.notebook.choices import named
+
+        return named(name)
+    return current_remote(place[0])
 
 
 def _words_for(magic: str, before: list[str], fragment: str) -> list[str]:

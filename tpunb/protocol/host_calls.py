@@ -161,6 +161,14 @@ class GiveInput(Call[None]):
     text: str | None = field(repr=False)  # None interrupts the wait
 
 
+class MuteScalars(Call[None]):
+    """A lower host logs these too, and its values are the ones that are kept."""
+
+    in_order = True
+    cell: int
+    names: list[str]
+
+
 class DeliverComm(Call[None]):
     """Answered once the widget's callbacks have run."""
 

@@ -53,6 +53,11 @@ class Prompt(Record):
     is_secret: bool
 
 
+class Scalars(Record):
+    cell: int
+    by_name: dict[str, list[tuple[float, float, float]]]  # each point's step, value and time
+
+
 class Computing(Record):
     """The kernel's Python threads or child processes keep a CPU busy."""
 
@@ -127,6 +132,7 @@ Event = (
     | Launched
     | Waiting
     | Computing
+    | Scalars
     | CellDone
     | Terminating
     | Frozen

@@ -15,6 +15,7 @@ from pydantic import (
 
 from tpunb._util.hostsets import host_ranges, parse_hosts
 from tpunb.errors import TpunbError
+from tpunb.protocol.runs import RunRecord
 from tpunb.protocol.saves import Save, Why
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -79,15 +80,27 @@ class Install(Extended):
     sources: list[str] = Field(default=[], repr=False)  # for downloading; a URL can hold a token
 
 
-class Reserve(Message):
-    """Asked of a slice that is held already, this only applies `idle_s`, `env` and `install`."""
+class Terms(Message):
+    """What a slice costs, and when it must go. For a limit, None leaves it and 0 lifts it."""
 
+    price: float | None = None  # dollars for a chip-hour
+    is_price_given: bool = False
+    budget: float | None = None
+    max_s: Seconds | None = None
+    runs_folder: str | None = None  # on the head, in place of a temporary one
+
+
+class Reserve(Extended):
+    """Asked of a slice that is held already, this applies all but `wait_s` and `awaited`."""
+
+    later = ("terms",)
     type: Literal["reserve"] = "reserve"
     wait_s: Seconds
     idle_s: Seconds | None = None
     env: dict[str, str] = Field(default={}, repr=False)
     awaited: AwaitedHosts | None = None
     install: Install | None = None
+    terms: Terms | None = None
 
 
 class Watching(Message):
@@ -98,8 +111,15 @@ class Watching(Message):
     xmode: str | None = None  # the notebook's own
 
 
+class Background(Message):
+    """A cell that nobody waits for. It leaves a record, and these follow its end."""
+
+    keep: list[str] = []  # files for the store
+    then: Literal["hibernate", "release"] | None = None
+
+
 class Run(Extended):
-    later = ("watching",)
+    later = ("watching", "background")
     type: Literal["run"] = "run"
     code: str
     hosts: list[int] | None = None
@@ -108,6 +128,7 @@ class Run(Extended):
     first_line: int = 1  # where the code starts in the editor
     profile: str | None = Field(default=None, pattern=r"^\w+$")  # the name of a run to trace it as
     watching: Watching | None = None
+    background: Background | None = None
 
 
 class ResumableRun(Run):
@@ -168,6 +189,25 @@ class GetMetrics(Message):
     type: Literal["get_metrics"] = "get_metrics"
     since: float = 0  # by the head's clock
     most_frames: int | None = Field(default=None, ge=0)  # the latest ones
+
+
+class ListRuns(Message):
+    """This slice's own. Those that are `known` and have ended are left out."""
+
+    type: Literal["list_runs"] = "list_runs"
+    known: list[str] = []
+
+
+class GetCurves(Message):
+    type: Literal["get_curves"] = "get_curves"
+    run: str
+    most: int = Field(ge=2, le=20_000)  # points of each series
+    span: tuple[float, float] | None = None  # of steps
+
+
+class ReadSeries(Message):
+    type: Literal["read_series"] = "read_series"
+    run: str
 
 
 class GetNames(Message):
@@ -242,6 +282,32 @@ class GetEnv(Message):
     """For a resize, whose notebook may no longer know the values."""
 
     type: Literal["get_env"] = "get_env"
+
+
+# A copy between slices. The source offers, the destination's hosts take, and the offer ends.
+
+
+class OfferCopy(Message):
+    type: Literal["offer_copy"] = "offer_copy"
+    names: list[str]
+
+
+class CopyOffer(Message):
+    type: Literal["copy_offer"] = "copy_offer"
+    save: Save
+    key: str = Field(repr=False)
+    sources: list[tuple[str, int]]
+
+
+class TakeCopy(Message):
+    type: Literal["take_copy"] = "take_copy"
+    offer: CopyOffer
+    meshes: list[dict[str, int]] = []
+
+
+class EndCopy(Message):
+    type: Literal["end_copy"] = "end_copy"
+    key: str = Field(repr=False)
 
 
 # A transfer is a parcel: it is begun, its bytes are streamed, and a push is then committed.
@@ -319,6 +385,12 @@ RequestBody = (
     | GetStatus
     | GetMetrics
     | Install
+    | ListRuns
+    | GetCurves
+    | ReadSeries
+    | OfferCopy
+    | TakeCopy
+    | EndCopy
     | GetNames
     | Complete
     | Inspect
@@ -407,7 +479,14 @@ class Question(Message):
     is_secret: bool
 
 
-Piece = Text | Display | Clear | OpenLine | Bar | Note | Question
+class Logged(Message):
+    """The cell has begun to call `tpunb.log`, so it has curves to show."""
+
+    type: Literal["logged"] = "logged"
+    run: str
+
+
+Piece = Text | Display | Clear | OpenLine | Bar | Note | Logged | Question
 
 
 # Events on the way to a reply.
@@ -513,6 +592,14 @@ class Stacks(Message):
     by_host: dict[int, str]
 
 
+class Spending(Message):
+    idle_s: float
+    price: float | None = None
+    budget: float | None = None
+    max_s: float | None = None
+    warning: str | None = None
+
+
 class Status(Message):
     type: Literal["status"] = "status"
     state: State
@@ -526,6 +613,8 @@ class Status(Message):
     raised_on: list[int] = []  # in the last cell
     restored: Restored | None = None  # in answer to a Restart or a Load
     keeping: Keeping | None = None  # None from the first release, which cannot save
+    spending: Spending | None = None
+    last_run: RunRecord | None = None  # in brief, if the last cell has a record
     revision: int = 0  # which requests the driver knows; see wire.REVISION
 
 
@@ -570,6 +659,13 @@ class Raised(Message):
     traceback: str
     all_frames: str = ""  # with those of libraries
 
+    @property
+    def exit_code(self) -> int:
+        """As a script's."""
+        if self.name == "SystemExit" and (self.message in ("", "None") or self.message.isdecimal()):
+            return int(self.message) % 256 if self.message.isdecimal() else 0
+        return 1
+
 
 class Finished(Message):
     type: Literal["finished"] = "finished"
@@ -579,6 +675,17 @@ class Finished(Message):
     stop_points: dict[str, list[int]] = {}  # where hosts left a loop
     still_running: list[int] = []  # if any, the cell goes on, and can be joined
     overflow_path: str | None = None
+
+
+class Runs(Message):
+    type: Literal["runs"] = "runs"
+    runs: list[RunRecord]
+
+
+class Curves(Message):
+    type: Literal["curves"] = "curves"
+    run: RunRecord  # in brief
+    points: dict[str, tuple[list[float], list[float]]]
 
 
 class Answer(Message):
@@ -629,6 +736,9 @@ Reply = (
     | Saves
     | Metrics
     | Finished
+    | Runs
+    | Curves
+    | CopyOffer
     | Answer
     | Installed
     | ShardPlan

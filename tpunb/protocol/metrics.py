@@ -43,8 +43,15 @@ LAUNCH_LAG = Metric(
     "How long after the first host this chip's host launched the same cross-host program.",
 )
 
-ON_TPU = (DUTY_CYCLE, TENSORCORE, BANDWIDTH, HBM_USED, HBM_TOTAL, LAUNCH_LAG)
-EMULATED = (PROCESS_CPU, LIVE_ARRAYS, LAUNCH_LAG)
+STEP_RATE = Metric(
+    "steps_per_second",
+    "Steps per second",
+    "steps/s",
+    "How fast the step that the cell gives to tpunb.log has risen lately, shown on every chip.",
+)
+
+ON_TPU = (DUTY_CYCLE, TENSORCORE, BANDWIDTH, HBM_USED, HBM_TOTAL, LAUNCH_LAG, STEP_RATE)
+EMULATED = (PROCESS_CPU, LIVE_ARRAYS, LAUNCH_LAG, STEP_RATE)
 METRICS = {metric.name: metric for metric in (*ON_TPU, *EMULATED)}
 
 # By metric name: a value for each of a host's chips, or the reason that there is none.

@@ -47,6 +47,12 @@ def describe_restored(restored: Restored, opening: str = "The kernels are fresh.
     return " ".join([opening, "\n".join(lines)]).strip()
 
 
+def describe_copy(restored: Restored, to: str) -> str:
+    step = restored.save.step if restored.save else ""
+    line = f"Copied {', '.join(restored.kept) or 'nothing'} to {to}{step and ', '}{step}."
+    return "\n".join([line, *_by_reason("Not copied:", restored.lost), *restored.remarks])
+
+
 def describe_save(save: Save) -> str:
     what = f"{plural(len(save.variables), 'variable')}, {format_bytes(save.size)}"
     line = f"Saved {what}, as {save.name}{save.step and ', '}{save.step}."

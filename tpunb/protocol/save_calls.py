@@ -52,6 +52,19 @@ class DeleteSaves(Call[None]):
     ids: list[str]
 
 
+class WriteRun(Call[None]):
+    folder: str
+    files: dict[str, bytes]
+
+
+class KeepFiles(Call[None]):
+    """Writes pieces of an OpenFiles listing to the store, by the names that they get there."""
+
+    key: str
+    folder: str
+    pieces: dict[str, int]
+
+
 # Holding a loop between two steps.
 
 
@@ -95,6 +108,7 @@ class CaptureVariables(Call[None]):
 
     survey: SurveyVariables
     env: Mapping[str, str] = field(repr=False)  # values that must not reach the store
+    only: list[str] | None = None  # for a copy to another slice
 
 
 class DescribeCapture(Call[Captured]): ...
@@ -111,6 +125,19 @@ class WriteCapture(Call[Written]):
     id: str
     common: list[str]  # the variables that are equal on all hosts
     has_files: bool  # one host writes the synced folders
+
+
+class OfferCapture(Call[tuple[Written, int]]):
+    """Keeps it in memory for another slice's hosts. The answer has their port."""
+
+    address: str
+    common: list[str]
+    key: str = field(repr=False)
+
+
+class EndOffer(Call[None]):
+    in_order = True
+    key: str = field(repr=False)
 
 
 class DropCapture(Call[None]):
@@ -131,6 +158,9 @@ class ReadSave(Call[None]):
     meshes: list[dict[str, int]]
     wanted: list[str]
     has_same_chips: bool  # so that the arrays' layouts still apply
+    sources: list[tuple[str, int]] | None = (
+        None  # another slice's hosts; `folder` is then their key
+    )
 
 
 class RebuildVariables(Call[dict[str, str]]):

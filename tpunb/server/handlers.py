@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,22 @@ class Metrics(_Handler):
             self.answer({"problem": "The slice is no longer held.", "gone": True})
 
 
+class Runs(_Handler):
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        self.answer(await self.watcher.runs())
+
+
+class OneRun(_Handler):
+    @web.authenticated
+    @authorized(action="read")
+    async def post(self, run_id: str) -> None:
+        span = self.given("from", -math.inf), self.given("to", math.inf)
+        zoom = span if math.isfinite(sum(span)) else None
+        self.answer(await in_thread(lambda: self.watcher.run_shelf.describe(run_id, zoom)))
+
+
 class Clusters(_Handler):
     # Not a GET, which another site could make: the named cluster is sent the user's Ray token.
     @web.authenticated
@@ -131,6 +148,8 @@ def routes(base_url: str, root: str) -> list[tuple[str, type, dict[str, Any]]]:
         r"slices/([\w-]+)/metrics": Metrics,
         "hibernated": Hibernated,
         r"hibernated/(\w+)/(wake|delete)": SessionActions,
+        "runs": Runs,
+        r"runs/(\w+)": OneRun,
         "clusters": Clusters,
         "catalog": Catalog,
         r"plotly\.js": Plotly,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import math
 import statistics
 import threading
 import time
@@ -19,8 +20,9 @@ from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
 from tpunb.errors import TpunbError
-from tpunb.protocol.metrics import METRICS
+from tpunb.protocol.metrics import METRICS, STEP_RATE
 from tpunb.protocol.reports import describe_restored
+from tpunb.server.run_shelf import RunShelf
 from tpunb.server.sleepers import Sleepers
 from tpunb.widgets.card_data import card_data
 from tpunb.widgets.monitor_data import backfill_frames, delta_data, layout_data
@@ -143,6 +145,8 @@ class Watcher:
         self._clusters: dict[str, _Latest] = {}
         self.slices: dict[str, _Watched] = {}
         self.sleepers = Sleepers()
+        self.run_shelf = RunShelf()
+        self._runs = _Latest(self.run_shelf.look, None, _CLUSTER_S)
         self._asleep = _Latest(self.sleepers.look, None, _CLUSTER_S)
 
     async def refresh(self) -> None:
@@ -169,6 +173,10 @@ class Watcher:
         await self._asleep.get()
         return self.sleepers.cards()
 
+    async def runs(self) -> list[Json]:
+        await self._runs.get()
+        return self.run_shelf.rows()
+
     async def clusters(self, default: str) -> list[Json]:
         """The default one first, and then wherever the user holds a slice."""
         used = [watched.record.target for watched in self.slices.values() if not watched.is_gone]
@@ -194,4 +202,9 @@ def _utilization(held: Slice) -> str | None:
     if not report.times:
         return None
     mean = f"{statistics.fmean(known):.0f}%" if known else "unknown"
-    return f"{METRICS[report.names[0]].title} {mean}"
+    rate = (
+        memoryview(report.values).cast("f")[-1] if report.names[-1] == STEP_RATE.name else math.nan
+    )
+    return (
+        f"{METRICS[report.names[0]].title} {mean}{f' · {rate:.3g} steps/s' * math.isfinite(rate)}"
+    )

@@ -51,7 +51,7 @@ class SliceCard(LiveWidget):
         self.change(working=action, error=None, outcome=None)
         try:
             if action == "release":
-                choices.release_slice(self._held)
+                self.change(outcome=choices.release_slice(self._held).strip())
             else:
                 log = StageLog(lambda stages: self.change(stages=stages_data(stages)))
                 self.change(outcome=describe_restored(self._held.restart(on_stage=log)))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from tpunb.client.notebook.overview import shown_state
 from tpunb.client.remote import Remote
 from tpunb.client.reserving.names import is_default, slice_line
-from tpunb.client.slice import Slice
+from tpunb.client.slice import Slice, cost_of
 from tpunb.client.stages import TimedStage
 from tpunb.errors import TpunbError
+from tpunb.hardware.prices import Cost, format_dollars
 
 
 def card_data(held: Remote) -> dict[str, Any]:
@@ -29,9 +31,29 @@ def card_data(held: Remote) -> dict[str, Any]:
         "store": status.keeping and status.keeping.store,
         "is_expiring": status.is_expiring,
         "state": status.state,
+        "shown_state": shown_state(status),
+        "run": status.last_run
+        and status.last_run.model_dump(include={"id", "outcome", "error", "alerts"}),
+        "cost": cost_data(cost_of(held.shape, held.slices, status))
+        if isinstance(held, Slice)
+        else None,
+        "limit_warning": status.spending and status.spending.warning,
         "held_s": round(status.held_s),
         "idle_left_s": round(status.idle_left_s),
     }
+
+
+def cost_data(cost: Cost) -> list[list[str]]:
+    """As terms and values."""
+    facts = [["Chip-hours", f"{cost.chip_hours:,.2f}"]]
+    idle_share = None if cost.idle_s is None else min(1, cost.idle_s / (cost.held_s or 1))
+    if cost.dollars is not None:
+        term = "A real one would cost" if cost.emulated else "Cost so far"
+        facts.append([term, f"about {format_dollars(cost.dollars)}"])
+    if idle_share is not None:
+        amount = "" if cost.dollars is None else f"{format_dollars(idle_share * cost.dollars)}, "
+        facts.append(["Of that, idle", f"{amount}{idle_share:.0%}"])
+    return facts + [["Stops at", cost.limits]] * bool(cost.limits)
 
 
 def stages_data(stages: list[TimedStage]) -> list[dict[str, Any]]:

@@ -6,13 +6,24 @@ import html
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import anywidget
 import traitlets
-from IPython.display import DisplayHandle, display
+from IPython.display import display
 
+from tpunb.protocol import WIDGET_VIEW
 from tpunb.widgets import assets
+
+# Takes a bundle, its metadata, the display's id, and whether this updates that display.
+Output = Callable[[dict[str, Any], dict[str, Any], str | None, bool], None]
+
+
+def _in_this_cell(
+    data: dict[str, Any], metadata: Any, display_id: str | None, update: bool
+) -> None:
+    display(data, metadata=metadata, raw=True, display_id=display_id, update=update)
 
 
 class LiveWidget(anywidget.AnyWidget):
@@ -29,28 +40,26 @@ class LiveWidget(anywidget.AnyWidget):
         self._stopped.set()
         self._poller: threading.Thread | None = None
         self._views: set[str] = set()
-        self._still: DisplayHandle | None = None
+        self._output: Output | None = None
         self._latest_still: dict[str, str] = {}
         super().__init__(still_id=uuid.uuid4().hex, **state)
         self.comm.tpunb_answers_at_once = True
         self.on_msg(type(self)._on_message)
 
-    def __repr__(self) -> str:
-        return ""
-
-    def show(self) -> None:
-        display(self)
-        self._latest_still = self.still()
-        self._still = display(self._latest_still, raw=True, metadata=self._mark(), display_id=True)
+    def show(self, output: Output = _in_this_cell) -> None:
+        self._output, self._latest_still = output, self.still()
+        view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
+        output({WIDGET_VIEW: view, "text/plain": ""}, {}, None, False)
+        output(self._latest_still, self._mark(), self.still_id, False)
 
     def still(self) -> dict[str, str]:
         """As a bundle by MIME type."""
         raise NotImplementedError
 
     def refresh_still(self) -> None:
-        if self._still and (still := self.still()) != self._latest_still:
+        if self._output and (still := self.still()) != self._latest_still:
             self._latest_still = still
-            self._still.update(still, raw=True, metadata=self._mark())
+            self._output(still, self._mark(), self.still_id, True)
             self.send({"still": still})  # a reloaded page has forgotten the display's id
 
     def _mark(self) -> dict[str, str]:

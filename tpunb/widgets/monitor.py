@@ -38,8 +38,8 @@ class Monitor(LiveWidget):
         data = {"layout": layout_data(held, self._seen), **delta_data(self._seen)}
         super().__init__(data=data, plotly=assets.plotly_text())
 
-    def show(self) -> None:
-        super().show()
+    def show(self, *output: Any) -> None:
+        super().show(*output)
         self._shell.events.register("post_run_cell", self._after_cell)
         self.start()
 

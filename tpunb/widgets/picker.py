@@ -29,12 +29,18 @@ class Picker(SliceCard):
     def __init__(self, slices: int, options: dict[str, Any], typed_options: str) -> None:
         self._cluster, self._options = choices.cluster_in_use(), options
         self._cancelled, self._reserving = threading.Event(), threading.Lock()
-        self._ticks = 0
-        data = {"cluster": cluster_data(self._cluster), "slices": slices, "options": typed_options}
+        self._ticks, self._adds = 0, options["add"]
+        data = {
+            "cluster": cluster_data(self._cluster, self._options["price"]),
+            "slices": slices,
+            "options": typed_options,
+        }
         # A held slice's own line has its name.
         data["held_options"] = SLICE.unparse(options, leave_out="name")
         super().__init__(
-            choices.held_slice(), data={**data, "fit": _verdicts()}, catalog=catalog_data()
+            None if self._adds else choices.held_slice(),
+            data={**data, "fit": _verdicts()},
+            catalog=catalog_data(),
         )
 
     def still(self) -> dict[str, str]:
@@ -43,7 +49,9 @@ class Picker(SliceCard):
         return text_still("The slice picker needs a running notebook. Or type: %tpu_slice 4x4 v6e")
 
     def poll(self) -> bool:
-        typed = in_use.slice  # a %tpu_slice line can reserve one while this is open
+        typed = (
+            None if self._adds else in_use.slice
+        )  # a %tpu_slice line can reserve one while this is open
         if (
             typed
             and typed is not self._held
@@ -56,7 +64,9 @@ class Picker(SliceCard):
             self._held = None
         self._ticks += 1
         if self._ticks % _TICKS_PER_LOOK == 0:
-            self.change(cluster=cluster_data(self._cluster), fit=_verdicts())
+            self.change(
+                cluster=cluster_data(self._cluster, self._options["price"]), fit=_verdicts()
+            )
         return True
 
     def act(self, action: str, details: dict[str, Any]) -> None:
@@ -72,7 +82,7 @@ class Picker(SliceCard):
         else:
             super().act(action, details)
         if action in ("reserve", "release"):
-            self.change(cluster=cluster_data(self._cluster))
+            self.change(cluster=cluster_data(self._cluster, self._options["price"]))
 
     def _reserve(self, shape: str, slices: int) -> None:
         def on_change(stages: list[TimedStage]) -> None:
@@ -91,7 +101,9 @@ class Picker(SliceCard):
                     "Run %tpu_slice again.",
                 )
             on_stage = StageLog(on_change)
-            self._held = choices.reserve(shape, slices=slices, on_stage=on_stage, **self._options)
+            options = {name: value for name, value in self._options.items() if name != "add"}
+            reserve = choices.add if self._adds else choices.reserve
+            self._held = reserve(shape, slices=slices, on_stage=on_stage, **options)
             self.change(card=card_data(self._held), outcome=self._held.remark)
         except TpunbError as error:
             self.change(error=f"{type(error).__name__}: {error}")

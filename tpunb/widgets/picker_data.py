@@ -6,6 +6,7 @@ from typing import Any
 
 from tpunb.client.cluster import Cluster
 from tpunb.client.reserving.options import MAX_SLICES
+from tpunb.client.reserving.pricing import price_of
 from tpunb.errors import TpunbError
 from tpunb.hardware.chips import CHIPS
 from tpunb.hardware.layout import HOST_BLOCKS
@@ -30,10 +31,15 @@ def catalog_data() -> dict[str, Any]:
     return {"chips": chips, "host_blocks": blocks, "most_slices": MAX_SLICES}
 
 
-def cluster_data(cluster: Cluster) -> dict[str, Any]:
+def cluster_data(cluster: Cluster, price: str | None = None) -> dict[str, Any]:
+    """`price` is the user's own."""
     data = {"name": cluster.name, "emulated": cluster.name == "local", "offers": []}
     try:
         offers = cluster.offers()
+        prices = [
+            price_of(o.shape.chip.name, cluster._target.capacity(o.shape), price) for o in offers
+        ]
+        listed = {name: price_of(name, "on demand", price) for name in CHIPS}
     except TpunbError as error:
         return {**data, "problem": str(error)}
     rows = [
@@ -44,10 +50,11 @@ def cluster_data(cluster: Cluster) -> dict[str, Any]:
             "free": offer.free,
             "addable": offer.addable,
             "holders": offer.holders,
+            "price": own_price,
         }
-        for offer in offers
+        for offer, own_price in zip(offers, prices, strict=True)
     ]
-    return {**data, "offers": rows}
+    return {**data, "offers": rows, "prices": listed}
 
 
 def _shape_row(shape: Shape, chips_per_host: int | None = None) -> list[Any]:

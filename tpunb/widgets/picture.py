@@ -18,10 +18,10 @@ _MOST_POINTS = 120
 
 
 def draw(title: str, history: MetricsHistory) -> str:
-    parts = [_text(10, 20, title, 'font-weight="bold"')]
+    parts = [text_at(10, 20, title, 'font-weight="bold"')]
     y = 40
     for line in [line for text in history.findings for line in textwrap.wrap(text, 112)]:
-        parts.append(_text(10, y, line, 'fill="#8a4b00"'))
+        parts.append(text_at(10, y, line, 'fill="#8a4b00"'))
         y += 16
     for number, name in enumerate(history.metrics):
         if name != HBM_TOTAL.name and np.isfinite(history.values[:, number]).any():
@@ -29,12 +29,16 @@ def draw(title: str, history: MetricsHistory) -> str:
             y += _PANEL
     if history.times:
         first, last = (time.strftime("%X", time.localtime(history.times[n])) for n in (0, -1))
-        parts += [_text(_LEFT, y, first), _text(_RIGHT, y, last, 'text-anchor="end"')]
+        parts += [text_at(_LEFT, y, first), text_at(_RIGHT, y, last, 'text-anchor="end"')]
         hosts = sorted({chip.host for chip in history.chips})
         for host in hosts if len(history.chips) <= MOST_LINES else []:
-            parts.append(_text(200 + 64 * host, y, f"■ host {host}", f'fill="{_colour(host)}"'))
+            parts.append(text_at(200 + 64 * host, y, f"■ host {host}", f'fill="{colour_of(host)}"'))
     else:
-        parts.append(_text(10, y, "No measurements yet."))
+        parts.append(text_at(10, y, "No measurements yet."))
+    return document(parts, y)
+
+
+def document(parts: list[str], y: int) -> str:
     return (
         f'<svg class="tpunb-still" xmlns="http://www.w3.org/2000/svg" '
         f'width="{_WIDTH}" height="{y + 10}" '
@@ -49,9 +53,9 @@ def _panel(history: MetricsHistory, metric: Metric, values: np.ndarray, y: int) 
     span = [history.times[0], max(history.times[-1], history.times[0] + 1)]
     label = format_bytes(highest) if metric.unit == "bytes" else f"{highest:.0f} {metric.unit}"
     parts = [
-        _text(_LEFT, y, metric.title),
-        _text(_LEFT - 4, top + 10, label, 'text-anchor="end"'),
-        _text(_LEFT - 4, bottom, "0", 'text-anchor="end"'),
+        text_at(_LEFT, y, metric.title),
+        text_at(_LEFT - 4, top + 10, label, 'text-anchor="end"'),
+        text_at(_LEFT - 4, bottom, "0", 'text-anchor="end"'),
         f'<path d="M{_LEFT} {top}V{bottom}H{_RIGHT}" fill="none" stroke="#999"/>',
     ]
     ends = [(cell.start, cell.end or span[1]) for cell in history.cells[-50:]]
@@ -62,10 +66,10 @@ def _panel(history: MetricsHistory, metric: Metric, values: np.ndarray, y: int) 
     times, kept = extremes(np.array(history.times), values, _MOST_POINTS)
     xs, ys = np.interp(times, span, [_LEFT, _RIGHT]), bottom - kept / highest * _PLOT
     if len(history.chips) <= MOST_LINES:
-        lines = [(_colour(chip.host), ys[:, n]) for n, chip in enumerate(history.chips)]
+        lines = [(colour_of(chip.host), ys[:, n]) for n, chip in enumerate(history.chips)]
     else:
         lines = list(zip(("#56b4e9", "#0072b2", "#56b4e9"), spread(ys), strict=True))
-    strokes = [f'<path d="{_line(xs, line)}" stroke="{colour}"/>' for colour, line in lines]
+    strokes = [f'<path d="{path_through(xs, line)}" stroke="{colour}"/>' for colour, line in lines]
     group = '<g fill="none" stroke-width="1.5" stroke-linecap="round">'
     return [*parts, group, *dict.fromkeys(strokes), "</g>"]
 
@@ -82,7 +86,7 @@ def extremes(times: np.ndarray, values: np.ndarray, most: int) -> tuple[np.ndarr
     return np.array(kept_times), np.array(rows)
 
 
-def _line(xs: np.ndarray, ys: np.ndarray) -> str:
+def path_through(xs: np.ndarray, ys: np.ndarray) -> str:
     path, joined = "", False
     for x, y in zip(xs, ys, strict=True):
         if np.isfinite(y):
@@ -91,9 +95,9 @@ def _line(xs: np.ndarray, ys: np.ndarray) -> str:
     return path
 
 
-def _colour(host: int) -> str:
+def colour_of(host: int) -> str:
     return HOST_COLOURS[host % len(HOST_COLOURS)]
 
 
-def _text(x: int, y: int, text: str, style: str = "") -> str:
+def text_at(x: int, y: int, text: str, style: str = "") -> str:
     return f'<text x="{x}" y="{y}" {style}>{html.escape(text)}</text>'

@@ -16,7 +16,7 @@ from tpunb.client.reserving.options import read_env, read_guard, reserve_request
 from tpunb.client.transfer.requirements import install_request
 from tpunb.errors import TpunbError
 from tpunb.protocol.batch import Step
-from tpunb.protocol.messages import Install, Run
+from tpunb.protocol.messages import Background, Install, Run
 
 # A job has one namespace, on the hosts, so moving a variable between the sides changes nothing.
 _NOTEBOOK_PRELUDE = """
@@ -24,7 +24,7 @@ import types, tpunb
 tpunb.current = lambda: types.SimpleNamespace(
     push=globals().update, pull=lambda name, host=None: globals()[name]
 )
-del types, tpunb
+del types
 """
 _NO_OPS = [
     f"tpu_{name}"
@@ -39,6 +39,7 @@ _NO_OPS = [
         "stacks",
         "logs",
         "saves",
+        "runs",
         "show",
         "output",
     )
@@ -52,7 +53,8 @@ def script_steps(name: str, arguments: Sequence[str], is_saved: bool) -> list[St
     if is_saved:  # its globals must be the kernel's, since those are what a save holds
         code = f"exec(compile(__import__('pathlib').Path({name!r}).read_bytes(), {name!r}, 'exec'))"
     prelude = f"__import__('sys').argv, __file__ = {[name, *arguments]!r}, {name!r}"
-    return [Step(request=Run(code=prelude)), Step(request=Run(code=code, label="tpunb submit"))]
+    run = Run(code=code, label=name, background=Background())
+    return [Step(request=Run(code=prelude)), Step(request=run)]
 
 
 class NotebookJob:
@@ -77,6 +79,8 @@ class NotebookJob:
         for kind, name, line, *body in (texts for _, texts in _find_magics(source)[1]):
             if kind == _CELL_MAGIC and name in ("tpu", "local"):
                 options, [source], first_line = lines.RUN.parse(line), body, 2
+        if options.then or options.keep:
+            raise _needs_a_notebook("--then and --keep")
         if options.resume:
             self.remarks.append("A job resumes with the command's --retries, not with --resume.")
         if options.show:
@@ -137,12 +141,24 @@ class NotebookJob:
 
     def _read_slice(self, line: str) -> None:
         options = lines.SLICE.parse(line)
+        if options.add:
+            raise _needs_a_notebook("%tpu_slice --add")
         self.env.update(read_env(options.env) | read_guard(options.guard))
         self.synced += options.sync
         self.exclude += options.exclude or ()
         self._install(reserve_request(0, None, (), options.pip).install)
         own = {
-            name: getattr(options, name) for name in ("slices", "wait", "idle", "store", "autosave")
+            name: getattr(options, name)
+            for name in (
+                "slices",
+                "wait",
+                "idle",
+                "store",
+                "autosave",
+                "price",
+                "budget",
+                "max_time",
+            )
         }
         if typed := lines.SLICE.unparse(own, leave_out=""):
             self.remarks.append(f"A job takes the command's options, not the notebook's {typed}.")

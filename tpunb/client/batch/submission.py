@@ -21,6 +21,7 @@ from tpunb.client.cluster import Cluster
 from tpunb.client.reserving import job
 from tpunb.client.reserving.names import slug
 from tpunb.client.reserving.scaling import undo_growth
+from tpunb.client.runs import pending
 from tpunb.client.transfer.requirements import names_local_files
 from tpunb.client.transfer.sync import SyncedFolder, find_root
 from tpunb.clusters.slice_jobs import SliceJob
@@ -63,6 +64,7 @@ class Submission:
         except BaseException:
             undo_growth(target)
             raise
+        pending.expect(target, described.job_id, store=self.keep.store if self.keep else None)
         return described.job_id
 
     def as_rayjob(self, **typed: Any) -> str:

@@ -84,7 +84,8 @@ class LineParser(argparse.ArgumentParser):
         for name, value in options.items():
             if name != leave_out and value != self.get_default(name):
                 for item in value if isinstance(value, list) else [value]:
-                    words += [f"--{name}"] if item is True else [f"--{name}", str(item)]
+                    flag = f"--{name.replace('_', '-')}"
+                    words += [flag] if item is True else [flag, str(item)]
         return shlex.join(words)
 
     def error(self, message: str) -> NoReturn:

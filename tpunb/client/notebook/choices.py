@@ -8,15 +8,18 @@ from typing import Any
 
 from tpunb.client.cluster import Cluster, connect
 from tpunb.client.driver import Driver
-from tpunb.client.notebook.current import in_use
+from tpunb.client.notebook.current import directed, in_use
 from tpunb.client.notebook.reattaching import own_slices, reattach
+from tpunb.client.remote import Remote
 from tpunb.client.reserving import registry
 from tpunb.client.reserving.names import default_driver_name, slice_name
 from tpunb.client.saves import records
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
 from tpunb.clusters.target import OnStage
-from tpunb.errors import ClusterError, SaveError, TpunbError
+from tpunb.errors import ClusterError, ReservationError, SaveError, TpunbError
+
+MAIN = "main"
 
 
 def cluster_in_use() -> Cluster:
@@ -90,6 +93,48 @@ def reserve(*shape: str, name: str | None = None, **options: Any) -> Slice:
     return in_use.slice
 
 
+def add(*shape: str, name: str | None = None, **options: Any) -> Slice:
+    """Beside the default slice, which stays the default."""
+    if name is None:
+        raise TpunbError("--add needs a --name, for --on to call the slice by.")
+    if not (default := held_slice()) or default.name == slice_name(name):
+        return reserve(*shape, name=name, **options)
+    held = cluster_in_use().reserve(*shape, name=name, **options)
+    _mark_added(held, True)
+    return held
+
+
+def named(typed: str) -> Slice:
+    """`main` is this notebook's slice with no --name, unless one is called that."""
+    cluster, name = cluster_in_use(), slice_name(typed)
+    if name == MAIN and not registry.find(cluster.name, name):
+        name = slice_name(None)
+    if in_use.slice and in_use.slice.name == name:
+        return in_use.slice
+    if isinstance(held := cluster.attach(name), Slice):
+        return held
+    names = [r.name for r in registry.all_records() if r.target == cluster.name and r.shape]
+    raise ReservationError(
+        f"You hold no slice named {name} on {cluster.name}.",
+        f"You have: {', '.join(names)}." if set(names) - {name} else "",
+        f"Reserve it with a line like: %tpu_slice 2x2 v5e --name {name} --add",
+    )
+
+
+def use(typed: str) -> Slice:
+    held = named(typed)
+    if in_use.slice:
+        _mark_added(in_use.slice, True)
+    _mark_added(held, False)
+    in_use.slice = held
+    return held
+
+
+def _mark_added(held: Slice, is_added: bool) -> None:
+    held._record.is_added = is_added
+    registry.update(held._record)
+
+
 def use_driver(idle: str | None, env: list[str], on_stage: OnStage) -> tuple[Driver, bool]:
     """Also whether this notebook has only now attached to it."""
     known = in_use.driver
@@ -106,6 +151,10 @@ def use_driver(idle: str | None, env: list[str], on_stage: OnStage) -> tuple[Dri
 
 def release(name: str | None, force: bool = False, driver: bool = False) -> str:
     """With no name, the notebook's slice, or its driver if that is all it has."""
+    if other := directed.get():
+        if name or driver:
+            raise TpunbError("--on names the slice already.")
+        name = other.name
     if in_use.driver and name is None and (driver or in_use.slice is None):
         ending, in_use.driver = in_use.driver, None
         ending.release()
@@ -115,11 +164,15 @@ def release(name: str | None, force: bool = False, driver: bool = False) -> str:
     if held and force and name is None:
         name = held.name
     elif held and not force and (name is None or slice_name(name) == held.name):
-        release_slice(held)
+        total = release_slice(held)
         rest = " Its driver runs on until %tpu_release --driver." if in_use.driver else ""
         if any(session.name == held.name for session in cluster_in_use().hibernated()):
             rest += f" It stays hibernated until: %tpu_saves --name {held.name} --delete auto"
-        return f"Released {held.name}.{rest}"
+        if others := [
+            r.name for r in own_slices(held.cluster_name) if cluster_in_use().attach(r.name)
+        ]:
+            rest += f" This notebook still holds {', '.join(others)}."
+        return f"Released {held.name}.{total}{rest}"
     target = in_use.cluster.name if in_use.cluster else resolve_target(None).name
     if name is None:  # after a restart of the kernel, the notebook's slice is still held
         if not (own := own_slices(target if in_use.cluster else None)):
@@ -128,10 +181,28 @@ def release(name: str | None, force: bool = False, driver: bool = False) -> str:
     return release_by_name(slice_name(name), target, force)
 
 
-def release_slice(held: Slice) -> None:
+def release_slice(held: Slice) -> str:
+    """Returns its total, as a sentence after a space."""
+    total = describe_total(held)
     held.release()
     if in_use.slice is held:
         in_use.slice = None
+    return total
+
+
+def describe_total(held: Remote | None) -> str:
+    with contextlib.suppress(TpunbError):
+        if isinstance(held, Slice) and not held.has_ended:
+            return f" It cost {held.cost()}."
+    return ""
+
+
+def release_on(cluster: Cluster, name: str, force: bool) -> str:
+    total = ""
+    with contextlib.suppress(TpunbError):  # a release needs no driver that answers
+        total = describe_total(cluster.attach(name))
+    cluster.release(name, force=force)
+    return f"Released {name}.{total}"
 
 
 def release_by_name(name: str, preferred_target: str, force: bool = False) -> str:
@@ -145,5 +216,4 @@ def release_by_name(name: str, preferred_target: str, force: bool = False) -> st
             "Choose the cluster first.",
         )
     with connect(targets[0]) as cluster:
-        cluster.release(name, force=force)
-    return f"Released {name}."
+        return release_on(cluster, name, force)

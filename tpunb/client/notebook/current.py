@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,8 @@ class _InUse:
 
 
 in_use = _InUse()
+# While a magic with --on runs. Other threads, such as a widget's, still see the default.
+directed: ContextVar[Slice | None] = ContextVar("directed", default=None)
 
 
 def current() -> Slice:
@@ -42,6 +45,8 @@ def current() -> Slice:
     Example:
         tpunb.current().extend("1h")
     """
+    if held := directed.get():
+        return held
     if in_use.slice is None:
         from tpunb.client.notebook.reattaching import no_slice_error, reattach
 
@@ -70,8 +75,15 @@ def current_driver() -> Driver:
 
 def current_remote(driver: bool = False) -> Remote:
     """The slice, unless the driver is asked for or is all there is."""
-    return current_driver() if driver or (in_use.driver and not in_use.slice) else current()
+    if driver and directed.get():
+        raise TpunbError("Choose --on or --driver.")
+    return current_driver() if driver or (in_use.driver and not slice_if_any()) else current()
+
+
+def slice_if_any() -> Slice | None:
+    return directed.get() or in_use.slice
 
 
 def remotes_in_use() -> list[Remote]:
-    return [remote for remote in (in_use.slice, in_use.driver) if remote and not remote.has_ended]
+    remotes = [directed.get()] if directed.get() else [in_use.slice, in_use.driver]
+    return [remote for remote in remotes if remote and not remote.has_ended]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
+from typing import Any
 
-from tpunb._util.units import format_bytes, format_duration, format_slices, plural
+from tpunb._util.units import format_bytes, format_duration, format_slices, format_table, plural
 from tpunb.client.cluster import Cluster, Holding
 from tpunb.client.reserving.names import slice_line
 from tpunb.client.saves.records import SessionRecord
-from tpunb.client.slice import Slice
+from tpunb.client.slice import Slice, cost_of
+from tpunb.hardware.shapes import Shape
+from tpunb.protocol import messages as m
 from tpunb.protocol.saves import Save
 
 _RESTART = "It runs no cell until %tpu_restart."
@@ -33,6 +37,12 @@ _WHY = {
 }
 
 
+def shown_state(status: m.Status) -> str:
+    """A slice whose last run has ended is ready, but how that went matters more."""
+    run = status.last_run
+    return run.outcome if run and status.state == "ready" and run.ended else status.state
+
+
 def describe_slice(held: Slice) -> str:
     shape, count, status = held.shape, held.slices, held.status()
     sizes = [plural(len(held.hosts), "host"), plural(count * shape.chips, "chip")]
@@ -52,6 +62,7 @@ def describe_slice(held: Slice) -> str:
             if (store := status.keeping and status.keeping.store)
             else ""
         )
+        + (f"\nIt stops when it reaches {limits}." if (limits := held.cost().limits) else "")
         + (f"\nWarning: {held.caveat}" if held.caveat else "")
     )
 
@@ -73,7 +84,7 @@ def describe_cluster(cluster: Cluster, current: Slice | None = None) -> str:
     if holdings:
         rows = [["NAME", "OWNER", "SHAPE", "STATE", "HELD", "IDLE LEFT"]]
         rows += [_row(holding, current) for holding in holdings]
-        lines += ["", *_table(rows)]
+        lines += ["", *format_table(rows), *_news(holdings)]
     return "\n".join([*lines, *_hibernated(cluster)])
 
 
@@ -85,13 +96,27 @@ def describe_saves(name: str, saves: list[Save]) -> str:
         made = f"{_WHY[save.why]}{save.step and ', '}{save.step}"
         facts = [format_bytes(save.size), format_slices(save.shape, save.slices), _age(save), made]
         rows.append([save.name, *(["-", "-", "-", save.damage] if save.damage else facts)])
-    return "\n".join([f"The saves of {name}:", *_table(rows)])
+    return "\n".join([f"The saves of {name}:", *format_table(rows)])
 
 
 def describe_sleep(session: SessionRecord) -> str:
     if not (save := session.save) or save.damage:
         return f"in {session.store}, but {save.damage if save else session.problem}"
     return f"{format_bytes(save.size)}, saved {_age(save)} ago{save.step and ', '}{save.step}"
+
+
+def _news(holdings: list[Holding]) -> list[str]:
+    lines = []
+    for job, status in ((h.job, h.status) for h in holdings if h.status):
+        if job.shape:
+            cost = cost_of(job.shape, job.slices, status)
+            limits = f" It stops at {cost.limits}." * bool(cost.limits)
+            lines.append(f"  {job.name} has cost {cost}.{limits}")
+        if (run := status.last_run) and run.outcome in ("failed", "lost"):
+            lines.append(
+                f"  Its last run ended with {run.error}\n    See it with: %tpu_runs {run.id}"
+            )
+    return ["", *lines] if lines else []
 
 
 def _hibernated(cluster: Cluster) -> list[str]:
@@ -109,11 +134,6 @@ def _age(save: Save) -> str:
     return format_duration(max(0, time.time() - save.at))
 
 
-def _table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
 def _row(holding: Holding, current: Slice | None) -> list[str]:
     job, status = holding.job, holding.status
     emulated = " (emulated)" if status and any(host.emulated for host in status.hosts) else ""
@@ -121,7 +141,30 @@ def _row(holding: Holding, current: Slice | None) -> list[str]:
         job.name + (" (this notebook)" if current and current.job_id == job.job_id else ""),
         job.owner,
         format_slices(job.shape or "Ray driver", job.slices) + emulated,
-        status.state if status else "-",
+        shown_state(status) if status else "-",
         format_duration(status.held_s if status else holding.age_s),
         format_duration(status.idle_left_s) if status else "-",
     ]
+
+
+def slice_facts(
+    name: str, cluster: str, shape: Shape, slices: int, status: m.Status
+) -> dict[str, Any]:
+    """For `--json`. docs/terminal.md promises these keys."""
+    cost = cost_of(shape, slices, status)
+    return {
+        "slice": name,
+        "cluster": cluster,
+        "shape": str(shape),
+        "slices": slices,
+        "hosts": len(status.hosts),
+        "state": status.state,
+        "idle_left_s": status.idle_left_s,
+        "last_run": status.last_run
+        and status.last_run.model_dump(include={"id", "outcome", "error"}),
+        "cost": {
+            **dataclasses.asdict(cost),
+            "chip_hours": cost.chip_hours,
+            "dollars": cost.dollars,
+        },
+    }

@@ -18,10 +18,10 @@ _MOST_LISTED = 5
 
 
 def own_slices(target: str | None) -> list[SliceRecord]:
-    """On that cluster, or on any. The latest is first."""
+    """On that cluster, or on any. Its default is first."""
     own = [r for r in records_of_this_notebook() if isinstance(r, SliceRecord) and r.shape]
     own = [record for record in own if target in (None, record.target)]
-    return sorted(own, key=lambda record: -record.notebook_since)
+    return sorted(own, key=lambda record: (record.is_added, -record.notebook_since))
 
 
 def reattach() -> Slice | None:

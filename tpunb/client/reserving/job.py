@@ -29,6 +29,7 @@ Tick = Callable[[], None]
 _CLUSTER_SIDE = (
     "__init__.py",
     "errors.py",
+    "scalars.py",
     "_util/*.py",
     "driver/**/*.py",
     "hardware/*.py",

@@ -26,8 +26,13 @@ def default_driver_name() -> str:
     return _default_name(is_driver=True)
 
 
+def terminal_name() -> str:
+    """The same in every shell, since each command is a process of its own."""
+    return f"{_prefix()}-terminal"
+
+
 def is_default(name: str) -> bool:
-    return name.startswith(f"{_prefix()}-")
+    return name.startswith(f"{_prefix()}-") and name != terminal_name()
 
 
 def slice_line(shape: object, slices: int, name: str | None = None) -> str:

@@ -60,6 +60,13 @@ def keep_request(
     return request
 
 
+def background_request(then: str | None, keep: Iterable[str] | str) -> m.Background:
+    if (action := then and then.strip().lower()) not in (None, "hibernate", "release"):
+        raise TpunbError(f"--then takes hibernate or release, not {str(then)[:40]!r}.")
+    paths = [keep] if isinstance(keep, str) else list(keep)
+    return m.Background.model_validate({"then": action, "keep": paths})
+
+
 def check_slice_count(slices: int) -> None:
     if not isinstance(slices, int) or not 1 <= slices <= MAX_SLICES:
         raise TpunbError(f"--slices takes a whole number from 1 to {MAX_SLICES}, not {slices!r}.")

@@ -10,6 +10,7 @@ from tpunb.client.reserving.local_records import LocalRecord, RecordFolder
 
 class SliceRecord(LocalRecord):
     secret: str = Field(repr=False)
+    is_added: bool = False  # with --add, so it is not its notebook's default
     serve_port: int = 8000  # of a driver's latest deployment
 
 

@@ -6,6 +6,8 @@ import secrets
 import shlex
 import sys
 
+from pydantic import BaseModel
+
 from tpunb import settings
 from tpunb.client.reserving import job
 from tpunb.client.saves import records
@@ -76,18 +78,24 @@ def ask(target: Target, query: Query) -> list[Save]:
     """From the head, since the store is the cluster's, and this machine may have no way to it."""
     if target.is_this_machine:
         return query.answer()
-    if LACKS_TENSORSTORE in (log := _run_on_head(target, query, [])):
-        log = _run_on_head(target, query, [versions.TENSORSTORE])
-    if ANSWER not in log:
-        raise ClusterError("The job that reads the store failed.", *log.splitlines()[-8:])
-    body = m.Event.model_validate_json(log.rpartition(ANSWER)[2].splitlines()[0]).body
+    body = m.Event.model_validate_json(run_on_head(target, "tpunb.store.query", query)).body
     if isinstance(body, m.Failure):
         raise error_named(body.kind, body.message)
     assert isinstance(body, m.Saves)
     return body.saves
 
 
-def _run_on_head(target: Target, query: Query, packages: list[str]) -> str:
+def run_on_head(target: Target, module: str, query: BaseModel) -> str:
+    """Returns the module's answer."""
+    command = shlex.join(["python", "-m", module, query.model_dump_json()])
+    if LACKS_TENSORSTORE in (log := _run_job(target, command, [])):
+        log = _run_job(target, command, [versions.TENSORSTORE])
+    if ANSWER not in log:
+        raise ClusterError("The job that reads the store failed.", *log.splitlines()[-8:])
+    return log.rpartition(ANSWER)[2].splitlines()[0]
+
+
+def _run_job(target: Target, command: str, packages: list[str]) -> str:
     if not (api := target.api()):
         raise ClusterError(f"{target.name} is gone, and the store is reached through it.")
     job_id = f"tpunb-saves-{secrets.token_hex(6)}"
@@ -95,9 +103,7 @@ def _run_on_head(target: Target, query: Query, packages: list[str]) -> str:
         "py_modules": [job.upload(api, job.cluster_package())],
         **({"pip": packages} if packages else {}),
     }
-    api.submit(
-        job_id, shlex.join(["python", "-m", "tpunb.store.query", query.model_dump_json()]), env, {}
-    )
+    api.submit(job_id, command, env, {})
     if not job.wait_for_end(api, job_id, _JOB_S):
         job.stop(api, job_id)
     return f"{api.logs(job_id)}\n{((done := api.job(job_id)) and done.message) or ''}"

@@ -27,6 +27,10 @@ def move_session(
         raise ReservationError("A cell is running on the slice.", "Stop it, or wait for its end.")
     if save := old._make_save(m.MakeSave(why="resize"), on_stage):
         check_meshes(save.meshes, devices, load.meshes)  # before a wait that may be long
+    if (terms := request.terms) and (cost := old.cost()).limits:  # what is left of them goes along
+        terms.budget = cost.budget and max(0.01, cost.budget - (cost.dollars or 0))
+        terms.max_s = cost.max_s and max(1, cost.max_s - cost.held_s)
+        terms.price = terms.price or cost.price
     env, idle_s = old.ask(m.GetEnv(), ANSWER_S), old.status().idle_limit_s
     new = reserve(request.model_copy(update={"env": env, "idle_s": idle_s}))
     try:
@@ -45,6 +49,7 @@ def move_session(
         )
         new.woken, keeping = status.restored, status.keeping
     new._record = new._record.model_copy(update=old._record.notebook_fields())
+    new._record.is_added = old._record.is_added
     new._record.note_synced(new._synced.values())
     registry.save(new._record)
     new._remember_session(keeping)

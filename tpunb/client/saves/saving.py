@@ -10,6 +10,7 @@ from tpunb.client.connection import Call
 from tpunb.client.notebook.arguments import split_names
 from tpunb.client.remote import ANSWER_S, Remote
 from tpunb.client.reserving.local_records import LocalRecord
+from tpunb.client.runs import pending
 from tpunb.client.saves import asleep, records
 from tpunb.client.saves.records import SessionRecord
 from tpunb.client.stages import follow_stages, print_long_waits
@@ -100,6 +101,40 @@ class Saving(Remote):
             tpu_slice.load("before-lr-change", mesh="data=8,model=2")
         """
         return self._load(load_request(name, mesh, without), on_stage)
+
+    def copy_to(
+        self, other: Saving, *names: str, mesh: Meshes = None, on_stage: OnStage | None = None
+    ) -> m.Restored:
+        """Copies variables to another slice on this cluster, host to host, resharded for its shape.
+
+        A loop that runs here waits between two steps while they are read, and then goes on.
+
+        Args:
+            other: The slice that gets them.
+            *names: The variables.
+            mesh: The axes that their mesh gets there, as for `load`.
+            on_stage: Follows progress, as for `Cluster.reserve`.
+
+        Returns:
+            The names that were `kept`, and those that were `lost`, with the reason for each.
+
+        Raises:
+            SaveError: One is missing, or does not suit the other shape. Nothing is then copied.
+
+        Example:
+            trainer.copy_to(evaluator, "params")
+        """
+        if other.job_id == self.job_id or other.cluster_name != self.cluster_name:
+            raise TpunbError("A copy goes between two slices on one cluster.")
+        request, meshes = m.OfferCopy(names=split_names(names)), load_request(None, mesh, ()).meshes
+        for held in (self, other):
+            held._require(1, "copy between slices")
+            held._ship_changes()
+        offer = self._ask_in_stages(request, on_stage)
+        try:
+            return other._ask_in_stages(m.TakeCopy(offer=offer, meshes=meshes), on_stage).restored
+        finally:
+            self._control.send(Call(m.EndCopy(key=offer.key)))
 
     def saves(self) -> list[Save]:
         """Lists the session's saves.
@@ -243,6 +278,7 @@ class Saving(Remote):
         return record if record and record.job_id == self.job_id else None
 
     def _remember_session(self, keeping: m.Keeping) -> None:
+        pending.expect(self._target, self.job_id, keeping.owner, keeping.store)
         if keeping.store:
             own = self._record.model_dump(include=set(LocalRecord.model_fields))
             records.write(

@@ -9,6 +9,7 @@ from typing import Any
 
 from tpunb.errors import ShapeError
 from tpunb.hardware.parsing import parse_shape
+from tpunb.hardware.prices import Capacity
 from tpunb.hardware.shapes import Shape
 
 Object = dict[str, Any]
@@ -35,6 +36,7 @@ class Group:
     most: int
     labels: dict[str, str]
     tpu_containers: int = 1
+    capacity: Capacity = "on demand"
 
     @property
     def fault(self) -> str | None:
@@ -91,9 +93,19 @@ def tpu_groups(cluster: Object) -> list[Group]:
                     most=most,
                     labels=spec.get("labels") or {},
                     tpu_containers=len(chips),
+                    capacity=_capacity_of(selector),
                 )
             )
     return groups
+
+
+def _capacity_of(selector: dict[str, str]) -> Capacity:
+    own = {key.removeprefix("cloud.google.com/"): value for key, value in selector.items()}
+    if own.get("gke-spot") == "true" or own.get("gke-provisioning") == "spot":
+        return "Spot"
+    if own.get("gke-flex-start") == "true":
+        return "flex-start"
+    return "reserved" if "reservation-name" in own else "on demand"
 
 
 def slices_by_shape(groups: list[Group], count: Callable[[Group], int]) -> dict[Shape, int]:

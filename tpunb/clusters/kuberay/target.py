@@ -28,6 +28,7 @@ from tpunb.hardware.inventory import (
     Supply,
     check_offered,
 )
+from tpunb.hardware.prices import Capacity
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import join_address
 from tpunb.protocol.messages import AwaitedHosts
@@ -93,6 +94,10 @@ class KubeRayTarget(Target):
     def dashboard_url(self) -> str:
         url, (token, _) = self._ray().url, self._token()
         return dashboard.login_link(url, token) if token and not self.kube.login.is_inside else url
+
+    def capacity(self, shape: Shape) -> Capacity:
+        kinds = {group.capacity for group in self._groups_of(shape)}
+        return kinds.pop() if len(kinds) == 1 else super().capacity(shape)
 
     def growth(self) -> list[Growth]:
         groups = [group for group in tpu_groups(self.read()) if not group.fault]

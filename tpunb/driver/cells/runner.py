@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +24,7 @@ from tpunb.driver.state import Event, State
 from tpunb.errors import CellError, OutOfStepError, TpunbError
 from tpunb.protocol import host_events as events
 from tpunb.protocol.host_calls import Call, DescribeSmallVariables, R, ReadLibtpuErrors
-from tpunb.protocol.messages import Afterword, Finished, Output, Raised, Run
+from tpunb.protocol.messages import Afterword, Finished, Output, Piece, Raised, Run
 from tpunb.protocol.reports import without_interrupts
 
 _CAUSED_BY_OTHERS = ("OutOfStepError", "KeyboardInterrupt", "CancelledError")
@@ -35,7 +34,7 @@ _UNWIND_S = 1.5  # for hosts that are out of step to run their `finally` blocks
 class CellRunner:
     def __init__(self, hosts: Hosts, gate: Gate) -> None:
         self._hosts, self._gate = hosts, gate
-        self._numbers = itertools.count(1)
+        self.next_number = 1
         self._checking: asyncio.Task[None] | None = None
         self.remarks = Remarks()
         self.afterwords = Afterwords()
@@ -69,15 +68,19 @@ class CellRunner:
         return {*(self.cell.running if self.cell else self._unfinished), *+self._callbacks}
 
     async def run(
-        self, request: Run, publish: Callable[[Output | Afterword | Finished], Any]
+        self,
+        request: Run,
+        publish: Callable[[Output | Afterword | Finished], Any],
+        tap: Callable[[list[Piece]], None],
     ) -> Finished:
         count = len(self._hosts.by_index)
         indices = parse_hosts("all" if request.hosts is None else request.hosts, count)
-        number = next(self._numbers)
+        number, self.next_number = self.next_number, self.next_number + 1
         pids = {index: self._hosts.by_index[index].report.pid for index in indices}
         show = [host for host in (request.watching and request.watching.show) or () if host in pids]
         limit = OutputLimit(self.overflow, number, len(indices))
         output = CellOutput(pids, show, self._display_ids, limit)
+        output.tap = tap
         cell = self.cell = Cell(number, request, indices, self._hosts, output, publish)
         self._latest_on.update(dict.fromkeys(indices, number))
         self.last_code, self.queue_may_drain = request.code, True

@@ -51,6 +51,8 @@ class Kernels:
         self.env = {OWNER_VARIABLE: owner}
         self.settings = StartupSettings()
         self.starts = 0
+        self.on_scalars: Callable[[int, events.Scalars], None] = lambda *_: None
+        self.step_rate: Callable[[], float | None] = lambda: None
         self.terminating: set[int] = set()  # the hosts whose kernels have had a SIGTERM
         self.recovery = ""  # what a restart would load, in words
         fallback.warn_through(self.runner.remarks.warn)
@@ -70,7 +72,9 @@ class Kernels:
         self.gate.apply(Event.KERNELS_STARTED)
         if self._sampling is None and self.hosts.actors.has_chips:
             self.recorder = Recorder([host.info for host in self.hosts.by_index])
-            self._sampling = asyncio.create_task(keep_sampling(self.hosts, self.recorder))
+            self._sampling = asyncio.create_task(
+                keep_sampling(self.hosts, self.recorder, lambda: self.step_rate())
+            )
         self.recorder.forget_launches()
         if warning := await connect_peers(self.hosts):
             self.runner.remarks.warn(warning)
@@ -128,6 +132,8 @@ class Kernels:
         match event:
             case events.Computing():
                 pass
+            case events.Scalars():
+                self.on_scalars(host, event)
             case events.Setting(name, value):
                 self.settings.note(host, name, value)
             case events.Comm(kind, key, content, buffers):

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from tpunb.driver.metrics import alerts
 from tpunb.driver.metrics.history import History
 from tpunb.protocol import messages as m
-from tpunb.protocol.metrics import EMULATED, LAUNCH_LAG, ON_TPU, Reading
+from tpunb.protocol.metrics import EMULATED, LAUNCH_LAG, ON_TPU, STEP_RATE, Reading
 
 _REMEMBERED_CELLS = 2000
 _NO_LAUNCH = "no cross-host program was launched by every host in this second"
+_NO_STEPS = "no step has come lately from tpunb.log(step=…)"
 
 
 class Recorder:
@@ -41,7 +42,9 @@ class Recorder:
         self._cells.append(m.CellMark(label=label, start=now))
         return self._cells[-1]
 
-    def add(self, readings: Sequence[Reading | str], now: float) -> None:
+    def add(
+        self, readings: Sequence[Reading | str], now: float, step_rate: float | None = None
+    ) -> None:
         """A host's reading is text if it gave none."""
         lags = self._launch_lags()
         values: list[float] = []
@@ -51,6 +54,8 @@ class Recorder:
                 found: list[float] | str
                 if metric == LAUNCH_LAG.name:
                     found = [lags[host]] * chips if lags else _NO_LAUNCH
+                elif metric == STEP_RATE.name:
+                    found = _NO_STEPS if step_rate is None else [step_rate] * chips
                 elif isinstance(reading, str):
                     found = reading
                 else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from tpunb.driver.hosts.pool import Hosts
 from tpunb.driver.metrics.recorder import Recorder
@@ -14,7 +15,9 @@ _PERIOD_S = 1.0
 _PATIENCE_S = 0.7
 
 
-async def keep_sampling(hosts: Hosts, recorder: Recorder) -> None:
+async def keep_sampling(
+    hosts: Hosts, recorder: Recorder, step_rate: Callable[[], float | None]
+) -> None:
     calls: dict[int, asyncio.Future[Reading | str]] = {}
     while True:
         started = time.monotonic()
@@ -29,5 +32,5 @@ async def keep_sampling(hosts: Hosts, recorder: Recorder) -> None:
                 continue
             del calls[index]
             readings.append("the host is gone" if call.exception() else call.result())
-        recorder.add(readings, time.time())
+        recorder.add(readings, time.time(), step_rate())
         await asyncio.sleep(started + _PERIOD_S - time.monotonic())

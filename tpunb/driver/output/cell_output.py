@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from tpunb.driver.output.overflow import MAX_DISPLAY_BYTES, MAX_TEXT_CHARS, OutputLimit
 from tpunb.driver.output.transcript import DisplayIds, Transcript
@@ -22,6 +22,7 @@ class CellOutput:
     ) -> None:
         """`pids` has each host that runs the cell."""
         self.limit = limit
+        self.tap: Callable[[list[Piece]], None] = lambda _: None  # gets what the limit cuts, too
         self._hidden_hosts = pids.keys() - set(show or pids)
         self._shown = Transcript(pids.keys() - self._hidden_hosts, ids, pids)
         self._hidden = Transcript(self._hidden_hosts, ids, pids) if self._hidden_hosts else None
@@ -43,6 +44,7 @@ class CellOutput:
                 self._hidden_room[piece.type] -= size
                 if self._hidden_room[piece.type] >= 0:
                     kept.append(piece.model_copy(update={"late": True}))
+        self.tap(pieces)
         return self.limit.apply(pieces) + kept
 
     def close(self) -> list[Piece]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 from tpunb._util import logs
 from tpunb._util.waiting import within
@@ -47,6 +47,7 @@ class Keeper:
         self.store: str | None = None
         self.autosave_s: float | None = None
         self.may_wake = True
+        self.after_save: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         self.latest: Save | None = None  # the last that this slice made or loaded
         self.latest_after = 0  # how many cells had ended by then
         self.saved_at, self._copied_at = time.monotonic(), 0.0
@@ -145,7 +146,24 @@ class Keeper:
             self._saved_changes = saving.changes
         if save:
             self._note_latest(save, saving.cells_ended)
+            await self.after_save()
         return save
+
+    async def offer_copy(self, names: list[str]) -> m.CopyOffer:
+        async with self._one_at_a_time:
+            saving = Saving(self._kernels, "", self._kernels.on_stage, lambda: 0, names)
+            try:
+                await saving.capture(False, False, False)
+                return await saving.offer(self._draft("asked").model_copy(update={"env_names": []}))
+            finally:
+                saving.close(False)
+
+    async def take_copy(self, request: m.TakeCopy) -> m.Restored:
+        offer = request.offer
+        loading = Loading(self._kernels, offer.key, offer.save, m.Load(meshes=request.meshes))
+        async with self._turn():
+            self.note_change()
+            return await self._gate.attempt(Action.TRANSFER, loading.load([], offer.sources))
 
     async def load(self, request: m.Load) -> m.Restored:
         save = catalog.find(await self.list_saves([]), request.name)

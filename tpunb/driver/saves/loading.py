@@ -49,17 +49,23 @@ class Loading:
                     kernels.settings.note(host, name, value)
         return pending
 
-    async def load(self, pending: list[str]) -> m.Restored:
+    async def load(
+        self, pending: list[str], sources: list[tuple[str, int]] | None = None
+    ) -> m.Restored:
         kernels, save, request, hosts = self._kernels, self._save, self._request, self._hosts
         lost = {name: f"it was not saved: {why}" for name, why in save.left_out.items()}
         if save.hosts != len(hosts.by_index):
             reason = f"it differs by host, so it loads only onto {plural(save.hosts, 'host')}"
             lost |= {name: reason for name in save.variables if name in save.by_host}
         wanted = [n for n in save.variables if n not in lost and n not in request.without]
-        kernels.on_stage("Loading the save", save.name)
+        kernels.on_stage(
+            *(("Reading from the other slice", "") if sources else ("Loading the save", save.name))
+        )
         try:
             is_same = hosts.actors.shape == save.shape
-            await hosts.ask(calls.ReadSave(self._folder, save, request.meshes, wanted, is_same))
+            await hosts.ask(
+                calls.ReadSave(self._folder, save, request.meshes, wanted, is_same, sources)
+            )
             lost |= first_reasons(await hosts.ask(calls.RebuildVariables()))
             kept = [name for name in wanted if name not in lost]
             await hosts.ask(calls.AdoptVariables(kept))

@@ -14,9 +14,21 @@ from tpunb.driver.saves.resuming import find_restart_trap, run_resuming
 from tpunb.driver.saves.unattended import Unattended
 from tpunb.driver.state import Action, State
 from tpunb.protocol import messages as m
+from tpunb.protocol.save_calls import EndOffer
+from tpunb.protocol.saves import Save
 
 T = TypeVar("T")
-SaveRequest = m.Keep | m.MakeSave | m.Load | m.ListSaves | m.EndSession | m.GetEnv
+SaveRequest = (
+    m.Keep
+    | m.MakeSave
+    | m.Load
+    | m.ListSaves
+    | m.EndSession
+    | m.GetEnv
+    | m.OfferCopy
+    | m.TakeCopy
+    | m.EndCopy
+)
 
 
 class SaveRequests:
@@ -53,6 +65,14 @@ class SaveRequests:
                 return await self._counted(self._save(body))
             case m.ListSaves():
                 return m.Saves(saves=await keeper.list_saves(body.delete))
+            case m.OfferCopy():
+                return await self._counted(keeper.offer_copy(body.names))
+            case m.TakeCopy():
+                restored = await self._counted(keeper.take_copy(body))
+                return status().model_copy(update={"restored": restored})
+            case m.EndCopy():
+                self._kernels.hosts.tell(EndOffer(body.key))
+                return m.Done()
             case m.GetEnv():
                 return m.Answer(value=self._kernels.users_env)
         await self.unattended.stop()
@@ -75,6 +95,11 @@ class SaveRequests:
             if State.RUNNING not in gate:
                 break
         return await run_resuming(run, keeper, self._restarter, say)
+
+    async def hibernate(self) -> Save | None:
+        return next(
+            iter((await self._counted(self._save(m.MakeSave(why="hibernate")))).saves), None
+        )
 
     async def _counted(self, work: Awaitable[T]) -> T:
         self._under_way.append(began := time.monotonic())

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import secrets
 import time
 from collections.abc import Callable, Sequence
 
@@ -18,7 +19,7 @@ from tpunb.driver.state import Action, Event
 from tpunb.errors import SaveError, TpunbError
 from tpunb.protocol import save_calls as calls
 from tpunb.protocol.host_calls import SurveyVariables
-from tpunb.protocol.messages import ResumableRun
+from tpunb.protocol.messages import CopyOffer, ResumableRun
 from tpunb.protocol.saves import Save
 
 _log = logging.getLogger(__name__)
@@ -27,10 +28,15 @@ _RETRY_S = 1
 
 class Saving:
     def __init__(
-        self, kernels: Kernels, folder: str, on_stage: OnStage, count_changes: Callable[[], int]
+        self,
+        kernels: Kernels,
+        folder: str,
+        on_stage: OnStage,
+        count_changes: Callable[[], int],
+        only: list[str] | None = None,
     ) -> None:
         self._kernels, self._hosts, self._runner = kernels, kernels.hosts, kernels.runner
-        self._folder, self._on_stage = folder, on_stage
+        self._folder, self._on_stage, self._only = folder, on_stage, only
         self._count_changes, self._step = count_changes, ""
         self._keeping_still = contextlib.ExitStack()
         self._still_paused: Pausing | None = None
@@ -71,18 +77,32 @@ class Saving:
         common = [name for name in save.variables if name not in save.by_host]
         try:
             written = await hosts.ask(lambda n: calls.WriteCapture(folder, save.id, common, n == 0))
-            if len({own.shared for own in written}) > 1:
-                raise SaveError(
-                    "The hosts disagree on which variables hold one and the same array."
-                )
+            _note_written(save, written)
         except TpunbError:
             await hosts.try_ask(calls.DeleteSaves(folder, [save.id]), [0], wait_s=60)
             raise
-        save.size = sum(own.size for own in written)
-        save.checksums = {key: digest for own in written for key, digest in own.checksums.items()}
         await hosts.ask(calls.CommitSave(folder, save), [0])
         _log.info("Saved %s: %d bytes.", save.id, save.size)
         return save
+
+    async def offer(self, draft: Save) -> CopyOffer:
+        """In place of `write`, for another slice."""
+        hosts, key = self._hosts, secrets.token_hex(16)
+        save = _with_variables(draft, await hosts.ask(calls.DescribeCapture()), self._step)
+        for name in set(self._only or ()) - set(save.variables):
+            raise SaveError(
+                f"{name} cannot be copied: {save.left_out.get(name, 'it is not defined there')}."
+            )
+        save.at, common = self._at, [name for name in save.variables if name not in save.by_host]
+        addresses = [host.info.address for host in hosts.by_index]
+        try:
+            offered = await hosts.ask(lambda n: calls.OfferCapture(addresses[n], common, key))
+            _note_written(save, [written for written, _ in offered])
+        except BaseException:
+            hosts.tell(calls.EndOffer(key))
+            raise
+        ports = [port for _, port in offered]
+        return CopyOffer(save=save, key=key, sources=list(zip(addresses, ports, strict=True)))
 
     def close(self, is_saved: bool) -> None:
         self._keeping_still.close()
@@ -114,11 +134,18 @@ class Saving:
 
     async def _copy(self, survey: SurveyVariables) -> None:
         self._on_stage("Copying the variables", "")
-        await self._hosts.ask(calls.CaptureVariables(survey, self._kernels.users_env))
+        await self._hosts.ask(calls.CaptureVariables(survey, self._kernels.users_env, self._only))
 
     def _note_moment(self) -> None:
         self._at, self.cells_ended = time.time(), self._runner.cells_ended
         self.changes = self._count_changes()
+
+
+def _note_written(save: Save, written: Sequence[calls.Written]) -> None:
+    if len({own.shared for own in written}) > 1:
+        raise SaveError("The hosts disagree on which variables hold one and the same array.")
+    save.size = sum(own.size for own in written)
+    save.checksums = {key: digest for own in written for key, digest in own.checksums.items()}
 
 
 def _with_variables(draft: Save, captured: Sequence[calls.Captured], step: str) -> Save:

@@ -16,6 +16,7 @@ from tpunb.driver.state import Action, Answer, Event, State
 from tpunb.errors import HostLostError, SaveError, TpunbError
 from tpunb.protocol import save_calls as calls
 from tpunb.protocol.messages import ResumableRun
+from tpunb.protocol.saves import Why
 
 _log = logging.getLogger(__name__)
 RESUMABLE_AUTOSAVE_S = 600
@@ -42,21 +43,21 @@ class Unattended:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def save_before_idle_end(self) -> str:
+    async def save_before_end(self, why: Why) -> str:
         """How that went, to follow "it was idle for 1 h"."""
         await self.stop()  # an autosave may be waiting for a step that never ends
         try:
-            return await self._keep_trying()
+            return await self._keep_trying(why)
         finally:
             self.start()
 
-    async def _keep_trying(self) -> str:
+    async def _keep_trying(self, why: Why) -> str:
         keeper, retry_until, pause_s = self._keeper, time.monotonic() + RETRY_FOR_S, 5
         deadline = time.monotonic() + GIVE_UP_S
         while True:
             try:
                 if keeper.has_changed or self._runner.cell or not keeper.latest:
-                    await within(deadline - time.monotonic(), keeper.save("idle"))
+                    await within(deadline - time.monotonic(), keeper.save(why))
                 return (
                     f", and is hibernated as the save {keeper.latest.name}" if keeper.latest else ""
                 )
@@ -64,11 +65,12 @@ class Unattended:
                 failure = "the save did not end in time"
             except TpunbError as error:
                 failure = " ".join(line.strip() for line in str(error).splitlines()[:3])
-            _log.warning("The save before the idle limit failed: %s", failure)
+            _log.warning("The last save failed: %s", failure)
             if State.HOST_LOST in self._gate or time.monotonic() + pause_s > retry_until:
                 older = f"; the save {keeper.latest.name} is from earlier" if keeper.latest else ""
                 return f", and could not be saved ({failure}){older}"
-            self._notify(f"is idle, and could not be saved. It tries again. {failure}")
+            state = "is idle" if why == "idle" else "is due to go"
+            self._notify(f"{state}, and could not be saved. It tries again. {failure}")
             await asyncio.sleep(pause_s := 2 * pause_s)
 
     async def _keep_autosaving(self) -> None:

@@ -78,7 +78,9 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
 
             report, own_services = start_ray(reloader), list[object]()
         else:
-            report, own_services = _start_jax(plan, shell, guard, agreement, services, reloader)
+            report, own_services = _start_jax(
+                plan, shell, guard, agreement, services, reloader, streams
+            )
             own_services.append(Preemption(guard, outbox))
             barriers.watch()
             kernel.prompts.watch_jax()
@@ -98,6 +100,7 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
         side.serve(
             services,
             kernel.prompts,
+            kernel.scalars,
             guard,
             agreement,
             waits,
@@ -121,6 +124,7 @@ def _start_jax(
     agreement: Agreement,
     services: Services,
     reloader: Reloader,
+    streams: Streams,
 ) -> tuple[DeviceReport, list[object]]:
     from tpunb.host.kernel.diagnostics import device_memory, equality
     from tpunb.host.kernel.lockstep import launch_hooks
@@ -140,7 +144,7 @@ def _start_jax(
         device_memory.DeviceMemory(),
         equality.SmallVariables(shell, guard.ledger),
         snapshot,
-        Saves(shell, snapshot, reloader),
+        Saves(shell, snapshot, reloader, streams),
     ]
 
 

@@ -18,12 +18,14 @@ from jupyter_client.session import Session
 from traitlets import Type
 from traitlets.config import Config
 
+from tpunb import scalars
 from tpunb._util.units import format_bytes
 from tpunb.host.kernel.lockstep.interrupts import Interrupts
 from tpunb.host.kernel.lockstep.ledger import Ledger
 from tpunb.host.kernel.output.comms import Comms
 from tpunb.host.kernel.output.origins import Origin, origin
 from tpunb.host.kernel.output.outbox import Outbox
+from tpunb.host.kernel.output.scalars import ScalarLog
 from tpunb.host.kernel.prompts import Prompts
 from tpunb.host.kernel.shell import HostShell
 from tpunb.protocol import WIDGET_VIEW
@@ -37,6 +39,7 @@ _DISPLAY_KINDS = {
 }
 _UNHEARD = {"status", "execute_input"}
 _MAX_DISPLAY_BYTES = 32 << 20
+_SCALARS_S = 1
 _LIBC = ctypes.CDLL(None)
 
 
@@ -84,6 +87,7 @@ class HostKernel(IPythonKernel):
     session: OutboxSession
     outbox: Outbox
     prompts: Prompts
+    scalars: ScalarLog
     context: contextvars.Context  # one for all cells, as NumPy keeps its options there
     ledger: Ledger
     before_cell: Callable[[], None]
@@ -105,11 +109,22 @@ class HostKernel(IPythonKernel):
                         await self._run(cell.code)
                     finally:
                         self.prompts.wait_for_breakpoints()
+                    self._wait_for_scalars()
         except BaseException:  # the driver must hear of the cell's end, whatever went wrong
             self.shell.showtraceback()
         self.prompts.end_cell()
         _LIBC.fflush(None)  # C's stdout is block-buffered on a pipe
         self.outbox.send(self.after_cell())
+
+    def _wait_for_scalars(self) -> None:
+        """After an error they may never come. Otherwise Stop ends the wait."""
+        interrupts = self.shell.interrupts
+        if self.shell.last_traceback or interrupts.stopped_at or interrupts.is_pending:
+            self.scalars.flush(_SCALARS_S)
+            return
+        while not self.scalars.is_empty and not interrupts.is_pending:
+            self.scalars.flush(0.1)
+        self.scalars.flush(0)
 
     async def _run(self, code: str) -> None:
         shell = self.shell
@@ -165,6 +180,8 @@ def create_app(folder: str, outbox: Outbox, interrupts: Interrupts) -> IPKernelA
     )
     app.initialize([])
     app.kernel.outbox, app.kernel.prompts = outbox, Prompts(outbox)
+    app.kernel.scalars = ScalarLog(outbox)
+    scalars.sink = app.kernel.scalars.add
     # Results and Output widgets expect a request to belong to.
     app.kernel.shell.set_parent({"header": session.msg_header("execute_request")})
     app.kernel.shell.attach(interrupts)

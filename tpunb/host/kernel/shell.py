@@ -33,6 +33,10 @@ class HostShell(ZMQInteractiveShell):
     def __init__(self, **traits: Any) -> None:
         super().__init__(**{**traits, "compiler_class": CellCompiler})
 
+    def init_user_ns(self) -> None:
+        super().init_user_ns()
+        self.push({"tpunb": sys.modules["tpunb"]}, interactive=False)  # for tpunb.log
+
     def attach(self, interrupts: Interrupts) -> None:
         self.interrupts = interrupts
         sys.argv = ["tpunb"]  # as for a script with no arguments

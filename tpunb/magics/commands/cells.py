@@ -37,7 +37,10 @@ class CellMagics(Magics):
         --show 0           Show only these hosts' output. Errors always show.
         --timeout 10m      Stop the cell after this long, and fail it.
         --background       Free the notebook. Output keeps arriving, and %tpu_wait joins the cell.
+        --then ACTION      With --background: hibernate or release the slice when the cell ends.
+        --keep PATH        With --background: put these files of the hosts in the store first.
         --resume           After a lost host, load the newest save and run the cell again.
+        --on NAME          Run it on that slice. Every magic about a slice takes this.
         -i, --input NAME   Push these variables before the cell.
         -o, --output NAME  Pull these variables after it.
 
@@ -62,6 +65,7 @@ class CellMagics(Magics):
         --show 0           Show only these hosts' output. Errors always show.
         --timeout 10m      Stop the statement after this long, and fail it.
         --background       Free the notebook. %tpu_wait joins the statement.
+        --then, --keep     As for %%tpu.
         --resume           After a lost host, load the newest save and run it again.
         -i, --input A,B    Push these variables before it.
         -o, --output A,B   Pull these variables after it.
@@ -131,7 +135,7 @@ class CellMagics(Magics):
         Example:
             %tpu_show 0
         """
-        from tpunb.magics.commands.run_cell import usual_show
+        from tpunb.client.showing import usual_show
 
         if typed := " ".join(_SHOW.parse(line).hosts):
             usual_show(typed)  # which refuses what is mistyped

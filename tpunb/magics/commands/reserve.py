@@ -8,6 +8,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from tpunb.client.notebook import choices
+from tpunb.client.notebook.current import in_use
 from tpunb.client.reserving.options import check_slice_count
 from tpunb.client.slice import Slice
 from tpunb.client.transfer.sync import SyncedFolder, find_root
@@ -21,11 +22,14 @@ def reserve_and_show(shell: InteractiveShell, shape: list[str], options: dict[st
     paths = options["sync"]
     _check_syncable(paths, options["exclude"])
     with StageView(shell) as view:
-        held = choices.reserve(*shape, on_stage=view.on_stage, **options)
+        reserve = choices.add if options.pop("add") else choices.reserve
+        held = reserve(*shape, on_stage=view.on_stage, **options)
         view.finish(held.remark or "")
     show_card(held)
     if still := [str(root) for root in held.synced if root not in map(find_root, paths)]:
         print(f"Still synced: {', '.join(still)}.")
+    if held is not in_use.slice:
+        print(f"Direct a magic to it with --on {held.name}.")
     if paths:
         print(f"Synced {', '.join(paths)}. Changes follow before each cell.")
     join(shell, held)

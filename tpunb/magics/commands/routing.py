@@ -8,6 +8,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
+from tpunb import settings
 from tpunb.client.notebook.arguments import LineParser
 from tpunb.client.notebook.current import current
 
@@ -18,12 +19,18 @@ _OURS = re.compile(
     r"^\s*(%%?tpu|%(load|reload|unload)_ext\s+tpunb|(import|from)\s+tpunb\b)|\btpunb\.current\(",
     re.MULTILINE,
 )
+_LOGS = re.compile(r"\btpunb\.log\(")  # such a cell is the slice's, though it imports tpunb
+_MAGIC = re.compile(r"^\s*%%?tpu", re.MULTILINE)
+_SET_UP = re.compile(
+    r"(?:\s*(?:#.*|%load_ext tpunb|%tpu_\w+.*)\n)*?\s*%tpu_slice .*\n(?:\s*%tpu_\w+.*\n)*"
+)
 _PIP = re.compile(r"^([ \t]*)[%!]pip3?\s+install\b", re.MULTILINE)
 
 
 def goes_to_slice(cell: str) -> bool:
     """Whether %tpu_auto sends it there."""
-    return bool(cell.strip()) and not _LOCAL.match(cell) and not _OURS.search(cell)
+    stays = _MAGIC.search(cell) if _LOGS.search(cell) else _OURS.search(cell)
+    return bool(cell.strip()) and not _LOCAL.match(cell) and not stays
 
 
 @magics_class
@@ -32,7 +39,7 @@ class RoutingMagics(Magics):
 
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
-        self.is_auto = False
+        self.is_auto = settings.starts_in_auto_mode()
         self._depth = 0  # a magic such as %time transforms its own code, which stays where it is
         shell.input_transformers_cleanup.insert(0, self._route)
         shell.events.register("pre_run_cell", self._enter)
@@ -79,7 +86,17 @@ class RoutingMagics(Magics):
             return (rest if rest.startswith("%%") else _LOCAL.sub(r"\1# here", cell)).splitlines(
                 True
             )
-        if not self.is_auto or self._depth or self._is_front_ends_own() or not goes_to_slice(cell):
+        if not self.is_auto or self._depth or self._is_front_ends_own():
+            return lines
+        # In the TPU kernel, the one added line may share its cell with the notebook's imports.
+        set_up = _SET_UP.match(cell) if settings.starts_in_auto_mode() else None
+        if set_up and goes_to_slice(rest := cell[set_up.end() :]):
+            body = "\n" * set_up[0].count("\n") + rest  # so that its lines keep their numbers
+            return [
+                *set_up[0].splitlines(True),
+                f"get_ipython().run_cell_magic('tpu', '--auto', {body!r})\n",
+            ]
+        if not goes_to_slice(cell):
             return lines
         if all(_PIP.match(line) or line.strip()[:1] in ("", "#") for line in lines):
             return _PIP.sub(r"\1%tpu_pip", cell).splitlines(keepends=True)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import getpass
 import re
 import sys
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from tpunb import settings
-from tpunb._util.hostsets import host_label, name_hosts, parse_hosts
+from tpunb._util.hostsets import parse_hosts
 from tpunb.client.cells import RunningCell
 from tpunb.client.notebook.arguments import split_names
 from tpunb.client.notebook.current import in_use
 from tpunb.client.remote import Remote
+from tpunb.client.reserving.options import background_request
 from tpunb.client.results import CellResult
+from tpunb.client.showing import ask_user, choose_shown
 from tpunb.errors import CellError, TpunbError
 from tpunb.magics.commands import transfers
 from tpunb.magics.commands.debugging import post_mortem
@@ -30,7 +30,6 @@ _HELP = re.compile(r"\s*(\?{0,2})([\w.]+)(\?{0,2})\s*")
 # Python gives these only in an exception's message.
 _MISSING_LIBRARY = re.compile(r"ray(?:\.| import |\[)(data|serve|train|tune)")
 _UNDEFINED = re.compile(r"name '(\w+)' is not defined")
-_MOST_HOSTS = 1 << 16
 
 
 def run_cell(
@@ -51,7 +50,16 @@ def run_cell(
         return None
     hosts = parse_hosts(" ".join(getattr(options, "hosts", None) or ["all"]), len(remote.hosts))
     outputs = split_names(options.output)
-    show = _choose_shown(getattr(options, "show", None), hosts, len(remote.hosts))
+    show = choose_shown(" ".join(getattr(options, "show", None) or ()), hosts, len(remote.hosts))
+    then, keep = getattr(options, "then", None), getattr(options, "keep", [])
+    if (then or keep) and not options.background:
+        raise TpunbError(
+            f"--{'then' if then else 'keep'} is for a cell that nobody waits for.",
+            "Add --background.",
+        )
+    if then and outputs:
+        raise TpunbError("With --then, the slice is gone before -o could pull from it.")
+    background = background_request(then, keep) if options.background else None
     if options.input:
         transfers.push(shell, remote, options.input)
     watching = m.Watching(
@@ -69,6 +77,7 @@ def run_cell(
             profile,
             getattr(options, "resume", False),
             watching,
+            background,
         )
     in_use.output = cell.collector
     if options.background:
@@ -79,14 +88,14 @@ def run_cell(
         def follow(cell: RunningCell) -> None:
             doing = "Running" if remote.status().state == "ready" else "Queued to run"
             print(f"{doing} in the background. %tpu_wait joins it.", flush=True)
-            show_in_background(shell, cell, show or hosts, pull_outputs)
+            show_in_background(shell, cell, show or hosts, remote, pull_outputs)
 
         remote.launch(cell, follow)
         return None
     try:
-        with CellView(Destination(shell), show or hosts) as view:
+        with CellView(Destination(shell), show or hosts, remote) as view:
             cell.on_output = view.show
-            cell.on_question = lambda question: _ask(question, len(hosts))
+            cell.on_question = lambda question: ask_user(question, len(hosts))
             result = remote.finish(cell)
     except TpunbError as error:
         error.remote = remote
@@ -99,34 +108,11 @@ def run_cell(
     return result
 
 
-def usual_show(typed: str | None = None) -> list[int] | None:
-    """The hosts that the setting names, on a slice of any size. None is all."""
-    typed = typed or in_use.show or settings.shown_hosts()
-    return None if typed.strip().lower() == "all" else parse_hosts(typed, _MOST_HOSTS)
-
-
-def _choose_shown(typed: list[str] | None, hosts: list[int], host_count: int) -> list[int] | None:
-    wanted = parse_hosts(" ".join(typed), host_count) if typed else usual_show() or hosts
-    if not (shown := [host for host in hosts if host in wanted]) and typed:
-        raise TpunbError(
-            f"--show names no host that runs the cell, which is on {name_hosts(hosts)}."
-        )
-    return shown if 0 < len(shown) < len(hosts) else None
-
-
 def _can_ask(shell: Any) -> bool:
     kernel = getattr(shell, "kernel", None)
     return bool(
         kernel.get_parent("shell")["content"].get("allow_stdin") if kernel else sys.stdin.isatty()
     )
-
-
-def _ask(question: m.Question, host_count: int) -> str:
-    prompt = host_label(question.hosts, host_count) + question.prompt
-    try:
-        return getpass.getpass(prompt) if question.is_secret else input(prompt)
-    except EOFError:
-        raise KeyboardInterrupt from None
 
 
 def _hint(shell: InteractiveShell, remote: Remote, error: m.Raised) -> str | None:

@@ -6,7 +6,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class
 
 from tpunb.client.notebook.arguments import LineParser
-from tpunb.client.notebook.current import current, in_use
+from tpunb.client.notebook.current import current, in_use, slice_if_any
 from tpunb.client.notebook.lines import add_load_options
 from tpunb.magics.remotes import join
 
@@ -94,7 +94,7 @@ class SaveMagics(Magics):
         from tpunb.client.reserving.names import slice_name
 
         options = _SAVES.parse(line)
-        name = slice_name(options.name or (in_use.slice.name if in_use.slice else None))
+        name = slice_name(options.name or (held.name if (held := slice_if_any()) else None))
         doomed = " ".join(options.delete).replace(",", " ").split()
         print(
             describe_saves(name, cluster_in_use().saves(name, store=options.store, delete=doomed))
@@ -115,13 +115,15 @@ class SaveMagics(Magics):
         from tpunb.protocol.reports import describe_save
 
         _HIBERNATE.parse(line)
-        held = current()
+        from tpunb.client.notebook.choices import describe_total
+
+        total = describe_total(held := current())
         with StageView(self.shell) as view:
             if not (save := held.hibernate(on_stage=view.on_stage)):
-                view.finish(f"Released {held.name}, which had no variables to save.")
+                view.finish(f"Released {held.name}, which had no variables to save.{total}")
                 return
             wake = slice_line(held.shape, held.slices, held.name)
-            view.finish(f"{describe_save(save)}\nThe chips are free. Wake it with: {wake}")
+            view.finish(f"{describe_save(save)}\nThe chips are free.{total} Wake it with: {wake}")
 
     @line_magic
     def tpu_resize(self, line: str) -> None:
@@ -145,9 +147,10 @@ class SaveMagics(Magics):
         options = vars(_RESIZE.parse(line))
         with StageView(self.shell) as view:
             shape = options.pop("shape")
-            new = in_use.slice = cluster_in_use().resize(
-                current(), *shape, **options, on_stage=view.on_stage
+            new = cluster_in_use().resize(
+                old := current(), *shape, **options, on_stage=view.on_stage
             )
+            in_use.slice = new if in_use.slice is old else in_use.slice
             view.finish(describe_restored(new.woken, "") if new.woken else "")
         join(self.shell, new)
         show_card(new)

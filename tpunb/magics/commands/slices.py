@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class
 
 from tpunb.client.notebook.arguments import LineParser
-from tpunb.client.notebook.current import current, in_use
+from tpunb.client.notebook.current import current, in_use, slice_if_any
 from tpunb.client.notebook.lines import SLICE
 from tpunb.magics.remotes import remote_for
 
@@ -63,7 +63,8 @@ class SliceMagics(Magics):
         """%tpu_slice TOPOLOGY CHIP [--slices N] [--name NAME] [--wait 30m] [--idle 60m]
                                  [--env NAME[=VALUE]] [--pip PACKAGES] [--sync PATH]
                                  [--guard agree|detect] [--force] [--store PATH] [--autosave 10m]
-                                 [--fresh] [--mesh data=8,model=4] [--without NAME]
+                                 [--fresh] [--mesh data=8,model=4] [--without NAME] [--add]
+                                 [--price 1.35] [--budget 50] [--max-time 8h]
 
         Reserve a whole slice and start JAX on every host, or reattach to the one held already.
         It wakes a hibernated session of the same name. With no shape, it opens the picker.
@@ -81,6 +82,10 @@ class SliceMagics(Magics):
         --store PATH        Where to save: a bucket, a folder that all hosts share, or none.
         --autosave 10m      Save this often, between cells or between a loop's steps.
         --fresh             Start empty, and leave a hibernated session asleep.
+        --add               Hold it beside the default slice, for magics with --on NAME.
+        --price 1.35        Dollars for a chip-hour, in place of the estimate.
+        --budget 50         Stop, save and release when it has cost this many dollars.
+        --max-time 8h       The same, when it has been held for this long.
         --mesh, --without   For a wake on another shape, as for %tpu_load.
 
         Example:
@@ -112,7 +117,7 @@ class SliceMagics(Magics):
     def tpu_status(self, line: str) -> None:
         """%tpu_status
 
-        Show the cluster's slices and who holds them, and for your own the state and idle time left.
+        Show the cluster's slices and who holds them, and for your own the state and the cost.
         It lists your hibernated sessions. It also takes back the hosts that tpunb added for slices
         which have since ended.
 
@@ -139,7 +144,9 @@ class SliceMagics(Magics):
         from tpunb.client.logs import gather_logs
 
         name = _LOGS.parse(line).name
-        print(gather_logs(name or next((r.name for r in (in_use.slice, in_use.driver) if r), None)))
+        print(
+            gather_logs(name or next((r.name for r in (slice_if_any(), in_use.driver) if r), None))
+        )
 
     @line_magic
     def tpu_restart(self, line: str) -> None:

@@ -9,6 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from tpunb.client.cells import RunningCell
 from tpunb.client.remote import Remote
+from tpunb.client.showing import shown_hosts
 from tpunb.errors import TpunbError
 from tpunb.magics.display.cell_view import CellView
 from tpunb.magics.display.destination import Destination
@@ -16,18 +17,16 @@ from tpunb.magics.display.live_text import LiveText
 from tpunb.protocol import messages as m
 
 
-def shown_hosts(run: m.Run, held: Remote) -> list[int]:
-    return (run.watching and run.watching.show) or run.hosts or list(range(len(held.hosts)))
-
-
 def show_in_background(
     shell: InteractiveShell,
     cell: RunningCell,
     shown: list[int],
+    remote: Remote,
     then: Callable[[], None] = lambda: None,
+    first: list[m.Piece] | None = None,
 ) -> None:
     destination = Destination(shell).pin()
-    view = CellView(destination, shown)
+    view = CellView(destination, shown, remote)
 
     def on_end(error: BaseException | None) -> None:
         view.close()
@@ -39,6 +38,7 @@ def show_in_background(
         outcome = f"{type(error).__name__}: {error}" if error else "tpunb: The cell has finished."
         destination.write("stderr", f"{outcome}\n")
 
+    view.show(first or [])
     cell.on_output = view.show
     cell.follow_in_background(on_end)
 
@@ -53,7 +53,7 @@ def show_missed_cell(shell: InteractiveShell, held: Remote) -> None:
         print(f"{label} is still running; %tpu_wait joins it. Its output goes on here:", flush=True)
     else:
         print(f"{label} ended while this notebook was away. What it missed:", flush=True)
-    show_in_background(shell, cell, shown_hosts(latest.run, held))
+    show_in_background(shell, cell, shown_hosts(latest.run, held), held, first=_curves_so_far(held))
     if latest.is_running:
         cell.catch_up(latest.next_seq)
     else:
@@ -64,7 +64,8 @@ def show_missed_cell(shell: InteractiveShell, held: Remote) -> None:
 def wait_for_cell(shell: InteractiveShell, held: Remote) -> None:
     if found := held.rejoin():
         cell, latest = found
-        with CellView(Destination(shell), shown_hosts(latest.run, held)) as view:
+        with CellView(Destination(shell), shown_hosts(latest.run, held), held) as view:
+            view.show(_curves_so_far(held))
             cell.on_output = view.show
             held.wait()
         return
@@ -75,3 +76,8 @@ def wait_for_cell(shell: InteractiveShell, held: Remote) -> None:
     finally:
         line.show("")
     print("The cell has finished." if result else "No cell is running.")
+
+
+def _curves_so_far(held: Remote) -> list[m.Piece]:
+    run = held.status().last_run
+    return [m.Logged(run=run.id)] if run and run.series else []

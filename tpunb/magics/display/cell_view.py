@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import html
 import json
 from collections import OrderedDict, defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tpunb._util.hostsets import name_hosts
+from tpunb.errors import TpunbError
 from tpunb.magics.display.destination import Destination
 from tpunb.magics.display.live_text import LiveText
 from tpunb.magics.display.streams import StreamWriter
 from tpunb.protocol import WIDGET_VIEW
 from tpunb.protocol import messages as m
+
+if TYPE_CHECKING:
+    from tpunb.client.remote import Remote
+    from tpunb.widgets.curves import Curves
 
 _REMEMBERED_DISPLAYS = 200
 # Each updatable display's latest bundle by host. A later cell can update an earlier one's.
@@ -20,7 +26,11 @@ _live_displays: OrderedDict[str, dict[int, str]] = OrderedDict()
 
 
 class CellView:
-    def __init__(self, destination: Destination, shown: list[int]) -> None:
+    def __init__(
+        self, destination: Destination, shown: list[int], remote: Remote | None = None
+    ) -> None:
+        self._remote = remote
+        self._curves: Curves | None = None
         self._destination, self._shown = destination, shown
         self._streams = StreamWriter(destination)
         self._bars: dict[int, LiveText] = defaultdict(lambda: LiveText(destination))
@@ -36,6 +46,8 @@ class CellView:
 
     def close(self) -> None:
         self._status.show("")
+        if self._curves:
+            self._curves.poll()  # under `jupyter execute`, a later picture would not be saved
         if self._clear_is_due:
             self._destination.clear(wait=False)
 
@@ -43,6 +55,8 @@ class CellView:
         # What a later piece of this batch erases or replaces would only load the browser.
         clears = [position for position, piece in enumerate(pieces) if isinstance(piece, m.Clear)]
         updated: dict[str, None] = {}
+        for logged in [piece for piece in pieces if isinstance(piece, m.Logged)]:
+            self._show_curves(logged.run)
         for piece in pieces[clears[-1] if clears else 0 :]:
             if isinstance(piece, m.Display) and piece.display_id and piece.hosts[0] in self._shown:
                 _remember(piece.display_id, piece)
@@ -82,6 +96,15 @@ class CellView:
                     LiveText(self._destination),
                 )
                 self._bars.clear()
+
+    def _show_curves(self, run: str) -> None:
+        from tpunb.widgets.curves import Curves
+
+        if (remote := self._remote) and not self._curves:
+            self._streams.flush()
+            with contextlib.suppress(TpunbError):  # %tpu_runs has them if the slice has gone
+                self._curves = Curves(lambda *asked: [remote.read_curves(run, *asked)])
+                self._curves.show(self._destination.display)
 
     def _display(self, piece: m.Display) -> None:
         bundle = json.loads(piece.bundle)

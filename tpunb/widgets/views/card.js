@@ -44,7 +44,8 @@ export function createCard({ act, more = () => [] }) {
   };
 
   function drawSummary() {
-    const state = el("span", { class: "tpunb-state", "data-state": card.state }, card.state);
+    const shown = card.shown_state ?? card.state;
+    const state = el("span", { class: "tpunb-state", "data-state": shown }, shown);
     const facts = [
       ["Cluster", card.cluster],
       card.chips && [
@@ -54,6 +55,7 @@ export function createCard({ act, more = () => [] }) {
       card.store && ["When idle", "hibernates"],
       ...(card.facts ?? []),
       card.held_s != null && ["Held for", duration(card.held_s)],
+      ...(card.cost ?? []),
       card.idle_left_s != null && ["Idle time left", duration(card.idle_left_s)],
     ];
     return [
@@ -73,6 +75,8 @@ export function createCard({ act, more = () => [] }) {
           .map(([term, value]) => el("div", {}, el("dt", {}, term), el("dd", {}, value))),
       ),
       card.caveat && el("p", { class: "tpunb-finding" }, card.caveat),
+      card.limit_warning && el("p", { class: "tpunb-finding" }, `It ${card.limit_warning}`),
+      card.run?.error && el("p", { class: "tpunb-error" }, `Run ${card.run.id}: ${card.run.error}`),
       card.problem && el("p", {}, card.problem),
     ];
   }

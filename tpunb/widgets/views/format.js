@@ -36,7 +36,13 @@ export function inScale(value, { divisor, unit }) {
 export function quantity(value, unit) {
   if (Number.isNaN(value)) return "unknown";
   if (unit === "bytes") return inScale(value, byteScale(value));
+  if (unit === "steps/s") return `${+value.toPrecision(3)} ${unit}`;
   return `${Math.round(value)}${unit === "%" ? "" : " "}${unit}`;
+}
+
+export function dollars(amount) {
+  const digits = amount >= 100 ? 0 : 2;
+  return `$${amount.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
 }
 
 export function duration(seconds) {

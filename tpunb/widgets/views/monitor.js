@@ -25,6 +25,7 @@ export function createMonitor(series, { loadPlotly, onClose }) {
   };
 
   const [title, state] = [el("strong"), el("span", { class: "tpunb-state" })];
+  const rate = el("span", { class: "tpunb-rate" });
   const emulated = el("span", { class: "tpunb-tag", hidden: "" }, "emulated");
   const problem = el("p", { class: "tpunb-error", role: "status", hidden: "" });
   const [metrics, spans] = [
@@ -51,6 +52,7 @@ export function createMonitor(series, { loadPlotly, onClose }) {
       title,
       emulated,
       state,
+      rate,
       onClose && button("Close", onClose, { class: "tpunb-end" }),
     ),
     problem,
@@ -85,6 +87,7 @@ export function createMonitor(series, { loadPlotly, onClose }) {
     if (!series.layout) return;
     const { layout } = series;
     setText(title, layout.title);
+    setText(rate, series.stepRate());
     emulated.hidden = !layout.emulated;
     showAll.hidden = !chosen.only;
     whenChanged(metrics, chosen.metric, () =>

@@ -1,7 +1,7 @@
 // Choose a chip and a topology by sight. `act` gets "reserve", "cancel" and the card's actions.
 import { createCard, createProgress } from "./card.js";
 import { button, copyLine, el, panel, radio, radioGroup, setText, whenChanged } from "./dom.js";
-import { counted } from "./format.js";
+import { counted, dollars } from "./format.js";
 import { availability, findShapes, isLargeFamily, shapesOf, totals } from "./shapes.js";
 import { createTopology, paintTopology } from "./topology.js";
 
@@ -107,6 +107,19 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
     );
   }
 
+  // Dollars for an hour of the chosen number of such slices, or null, and where that is from.
+  function priceOf(shape) {
+    const [price, basis] = shape.offer?.price ?? data.cluster.prices?.[chosen.chip] ?? [];
+    return [price ? `${dollars(price * shape.chips * chosen.slices)}/h` : null, basis];
+  }
+
+  function priceNote(shape) {
+    const [price, basis] = priceOf(shape);
+    if (!price) return "No price is known for it. --price sets one.";
+    const start = data.cluster.emulated ? "Emulated, it is free. A real one costs about" : "About";
+    return `${start} ${price}, by ${basis}.`;
+  }
+
   function shapeTile(shape) {
     const { kind, word, detail } = availability(shape, chosen.slices, data.cluster);
     const fit = data.fit?.[`${shape.topology} ${chosen.chip}`];
@@ -120,6 +133,7 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
       canvas,
       el("strong", {}, shape.topology),
       el("small", {}, counted(shape.chips, "chip")),
+      priceOf(shape)[0] && el("small", {}, `≈ ${priceOf(shape)[0]}`),
       fit && el("span", { class: "tpunb-tag" }, fit === "fits" ? "✓ fits" : fit),
       fit?.endsWith("ruled out") && el("small", {}, "by a lower bound"),
       el("span", { class: "tpunb-state", "data-state": kind }, word),
@@ -170,6 +184,7 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
               ? detail
               : `Slices must be a whole number from 1 to ${catalog.most_slices}.`,
           ),
+          el("p", {}, priceNote(shape)),
           el(
             "dl",
             {},
@@ -222,7 +237,7 @@ export function createPicker(catalog, { act, verb = "Reserve" }) {
       shape.topology,
       availability(shape, chosen.slices, cluster),
     ]);
-    whenChanged(shapes, [chosen.chip, looks, data.fit], () => listed.map(shapeTile));
+    whenChanged(shapes, [chosen.chip, chosen.slices, looks, data.fit], () => listed.map(shapeTile));
     for (const tile of shapes.children) {
       tile.ariaChecked = tile.dataset.key === chosen.topology;
       tile.tabIndex = tile.dataset.key === chosen.topology ? 0 : -1;

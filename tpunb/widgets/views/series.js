@@ -49,6 +49,13 @@ export class Series {
     return this.layout.metrics.findIndex((metric) => metric.name === name);
   }
 
+  // In words, or nothing if the cell logs no step.
+  stepRate() {
+    const metric = this.layout ? this.metricNumber("steps_per_second") : -1;
+    const rate = metric < 0 ? NaN : this.latest(metric)[0];
+    return Number.isNaN(rate) ? "" : `${+rate.toPrecision(3)} steps/s`;
+  }
+
   row(frame, metric) {
     return frame.values.subarray(metric * this.chips.length, (metric + 1) * this.chips.length);
   }
@@ -79,7 +86,7 @@ export class Series {
     const highest = frames.flatMap((frame) =>
       [metric, capacity].map((n) => this.spread(frame, n)[2] ?? 0),
     );
-    return Math.max(unit === "bytes" ? 1024 : 100, ...highest);
+    return Math.max({ bytes: 1024, "steps/s": 0.1 }[unit] ?? 100, ...highest);
   }
 
   // The chips that have lately been far from the median, farthest first.

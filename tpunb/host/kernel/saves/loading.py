@@ -32,6 +32,7 @@ def read_checked(files: Files, save: Save, key: str) -> bytes:
 class Loading:
     def __init__(self, files: Files, snapshot: VariableSnapshot, asked: calls.ReadSave) -> None:
         self._snapshot, self._wanted = snapshot, set(asked.wanted)
+        self._is_copy = asked.sources is not None  # which brings variables, and nothing else
         self._ways = Resolving(save := asked.save, asked.meshes)
         has_own = save.hosts == jax.process_count()
         self._keeps_random = has_own or calls.RANDOM_STATE not in save.by_host
@@ -59,9 +60,13 @@ class Loading:
 
     def rebuild(self) -> dict[str, str]:
         side, names = self._snapshot.side, self._saved["names"]
-        self._ways.stand_in = ""
-        self._process, self.imported = pickling.loads(self._saved["process"], side, int, self._ways)
-        self._snapshot.process_state.restore(self._process)
+        self.imported: Any = set()
+        if not self._is_copy:
+            self._ways.stand_in = ""
+            self._process, self.imported = pickling.loads(
+                self._saved["process"], side, int, self._ways
+            )
+            self._snapshot.process_state.restore(self._process)
         self._ways.stand_in = None
         values, failures = pickling.load_variables(
             self._saved["variables"], side, self._fetch, self._ways
@@ -74,6 +79,8 @@ class Loading:
         snapshot.side.namespace.update(
             {n: self._variables[n] for n in names if n in self._variables}
         )
+        if self._is_copy:
+            return
         if self._keeps_random:
             snapshot.process_state.restore_random(self._process)
         meshes, _ = pickling.load_variables(self._saved["mesh"], snapshot.side, int, self._ways)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
-from typing import TYPE_CHECKING
+import shutil
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
+from tpunb._util.memory import check_room
 from tpunb.errors import SaveError
 from tpunb.host.kernel.reload.reloader import Reloader
 from tpunb.host.kernel.saves import synced_files
 from tpunb.host.kernel.shell import HostShell
 from tpunb.host.kernel.snapshot.variables import VariableSnapshot
+from tpunb.host.kernel.transfer.streams import Streams
 from tpunb.host.workspace import Workspace
 from tpunb.protocol import save_calls as calls
 from tpunb.store.files import Files, checksum
@@ -17,12 +23,17 @@ from tpunb.store.files import Files, checksum
 if TYPE_CHECKING:
     from tpunb.host.kernel.saves.capture import Capture
     from tpunb.host.kernel.saves.loading import Loading
+    from tpunb.host.kernel.saves.peer_files import OfferedFiles
     from tpunb.protocol.saves import Save
     from tpunb.store.catalog import Catalog
 
 
 class Saves:
-    def __init__(self, shell: HostShell, snapshot: VariableSnapshot, reloader: Reloader) -> None:
+    def __init__(
+        self, shell: HostShell, snapshot: VariableSnapshot, reloader: Reloader, streams: Streams
+    ) -> None:
+        self._streams = streams
+        self._offers: dict[str, OfferedFiles] = {}
         self._shell, self._snapshot, self._reloader = shell, snapshot, reloader
         self._workspace = Workspace.of_this_kernel()
         # Each is a list of its own, so that work which was given up cannot fill a later one's.
@@ -55,7 +66,10 @@ class Saves:
 
         self._captured = captured = []
         imported = set(self._reloader.imported)
-        captured.append(Capture(self._shell.variables(), self._snapshot, imported, call))
+        variables = self._shell.variables()
+        if call.only is not None:
+            variables = {name: variables[name] for name in call.only if name in variables}
+        captured.append(Capture(variables, self._snapshot, imported, call))
 
     def describe(self, call: calls.DescribeCapture) -> calls.Captured:
         return self._captured[0].describe()
@@ -68,6 +82,33 @@ class Saves:
             written.checksums[synced_files.FILE] = checksum(packed)
             written.size += len(packed)
         return written
+
+    def offer(self, call: calls.OfferCapture) -> tuple[calls.Written, int]:
+        from tpunb.host.kernel.saves.peer_files import OfferedFiles
+
+        written = self._captured[0].write(cast(Files, files := OfferedFiles()), set(call.common))
+        port = files.serve(call.address, call.key.encode())
+        self._offers[call.key] = files
+        return written, port
+
+    def end_offer(self, call: calls.EndOffer) -> None:
+        if files := self._offers.pop(call.key, None):
+            threading.Thread(target=files.close, name="tpunb-copy", daemon=True).start()
+
+    def write_run(self, call: calls.WriteRun) -> None:
+        from tpunb.store.runs import RunArchive
+
+        RunArchive(call.folder).write(call.files)
+
+    def keep_files(self, call: calls.KeepFiles) -> None:
+        for name, piece in call.pieces.items():
+            path, size = self._streams.held[call.key][piece]
+            if "://" in call.folder:
+                check_room(2 * size, "the host")  # TensorStore takes a file whole
+                Files(call.folder).write(name, Path(path).read_bytes())
+            else:
+                Path(call.folder, name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, Path(call.folder, name))
 
     def drop_capture(self, call: calls.DropCapture) -> None:
         captured, self._captured = self._captured, []
@@ -83,10 +124,15 @@ class Saves:
 
     def read(self, call: calls.ReadSave) -> None:
         from tpunb.host.kernel.saves.loading import Loading
+        from tpunb.host.kernel.saves.peer_files import PeerFiles
 
         self._loading = loading = []
         try:
-            loading.append(Loading(_data(call.folder, call.save.id), self._snapshot, call))
+            if call.sources is None:
+                loading.append(Loading(_data(call.folder, call.save.id), self._snapshot, call))
+                return
+            with contextlib.closing(PeerFiles(call.sources, call.folder.encode())) as files:
+                loading.append(Loading(cast(Files, files), self._snapshot, call))
         except RuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

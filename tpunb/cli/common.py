@@ -1,0 +1,145 @@
+"""What the commands about one held slice share: finding it, `--json`, and the exit codes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import re
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tpunb import errors, settings
+
+if TYPE_CHECKING:
+    from tpunb.client.cluster import Cluster
+    from tpunb.client.slice import Slice
+
+# Those above 2 are sysexits.h's, timeout's and a shell's.
+CODE_FAILED, REFUSED, NO_SLICE, HOST_LOST, TIMED_OUT, STOPPED = 1, 2, 69, 75, 124, 130
+_EXIT_CODES: dict[type[BaseException], int] = {
+    errors.CellError: CODE_FAILED,
+    errors.OutOfStepError: CODE_FAILED,
+    errors.ReservationError: NO_SLICE,
+    errors.ClusterError: NO_SLICE,
+    errors.HostLostError: HOST_LOST,
+    KeyboardInterrupt: STOPPED,
+}
+
+
+class Terminal:
+    """One command's run. `facts` become its JSON."""
+
+    def __init__(self, name: str | None, cluster: str | None, as_json: bool) -> None:
+        self.name, self.target = name or settings.slice_for_commands(), cluster
+        self.as_json = as_json
+        self.facts: dict[str, Any] = {}
+        self.exit_code: int | None = None  # where the error's class does not say
+        self.opened = contextlib.ExitStack()
+
+    def say(self, text: str, **facts: Any) -> None:
+        self.facts.update(facts)
+        if text and not self.as_json:
+            click.echo(text)
+
+    def connect(self, target: str | None = None) -> Cluster:
+        from tpunb.client.cluster import Cluster
+        from tpunb.clusters.resolve import resolve_target
+
+        self.cluster = self.opened.enter_context(Cluster(resolve_target(target or self.target)))
+        return self.cluster
+
+    def held(self) -> Slice:
+        """The one that is named, or the only one, or the one that `tpunb reserve` named."""
+        from tpunb.client.reserving import job, registry
+        from tpunb.client.reserving.names import slice_name, terminal_name
+        from tpunb.client.slice import Slice
+
+        wanted, target = self.name and slice_name(self.name), self.target and self.connect().name
+        records = [r for r in registry.all_records() if r.shape and wanted in (None, r.name)]
+        records = [record for record in records if target in (None, record.target)]
+        found = []
+        for record in [r for r in records if r.name == terminal_name()] or records:
+            if isinstance(held := self.connect(record.target).attach(record.name), Slice):
+                found.append((self.cluster, held))
+        if found[1:]:
+            names = ", ".join(f"{held.name} on {cluster.name}" for cluster, held in found)
+            raise errors.TpunbError(
+                f"You hold several slices: {names}.", "Choose with --name or TPUNB_SLICE."
+            )
+        if found:
+            self.cluster, held = found[0]
+            self.facts["slice"] = held.name
+            return held
+        gone = job.why_gone(self.cluster._target, records[0]) if len(records) == 1 else None
+        raise errors.ReservationError(
+            str(gone).splitlines()[0]
+            if gone
+            else f"You hold no slice{f' named {wanted}' * bool(wanted)}.",
+            "Reserve one with: tpunb reserve 4x4:v6e",
+        )
+
+
+def on_a_slice(work: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command its `Terminal`, and turns what it raises into a message and an exit code."""
+
+    @click.option(
+        "--name", "-n", help="The slice. By default TPUNB_SLICE, or the one that you hold."
+    )
+    @click.option("--cluster", help="By default wherever you hold it, or TPUNB_CLUSTER.")
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+    @functools.wraps(work)
+    def command(name: str | None, cluster: str | None, as_json: bool, **options: Any) -> None:
+        terminal, failure = Terminal(name, cluster, as_json), None
+        try:
+            with terminal.opened:
+                work(terminal, **options)
+            code = terminal.exit_code or 0
+        except (errors.TpunbError, KeyboardInterrupt) as error:
+            kind = next(
+                k for k in type(error).__mro__ if k.__module__ in (errors.__name__, "builtins")
+            )
+            code = terminal.exit_code or _EXIT_CODES.get(kind, REFUSED)
+            failure = {"type": kind.__name__, "message": in_commands(str(error)) or "Stopped."}
+            click.echo("{type}: {message}".format(**failure), err=True)
+        if as_json:
+            click.echo(json.dumps({"exit_code": code, "error": failure, **terminal.facts}))
+        sys.exit(code)
+
+    return command
+
+
+def in_commands(text: str) -> str:
+    """A message's advice, for someone who has no magics."""
+    for name in (
+        "restart",
+        "stacks",
+        "wait",
+        "status",
+        "logs",
+        "load",
+        "save",
+        "hibernate",
+        "sync",
+        "upload",
+        "pip",
+        "runs",
+        "fetch",
+        "pull",
+        "release",
+    ):
+        text = re.sub(rf"%tpu_{name}\b", f"tpunb {name}", text)
+    return text.replace("%tpu_slice", "tpunb reserve")
+
+
+def cost_options(command: Any) -> Any:
+    for flag, meaning in (
+        ("--max-time", "Stop, save and release after this long."),
+        ("--budget", "Stop, save and release at this many dollars."),
+        ("--price", "Dollars for a chip-hour, in place of the estimate."),
+    ):
+        command = click.option(flag, help=meaning)(command)
+    return command

@@ -1,0 +1,1 @@
+"""The records of runs: finding them, reading their curves, and exporting them."""

@@ -1,0 +1,161 @@
+"""Finds the user's runs on one cluster. Those that have ended are kept on this machine too."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Sequence
+
+from tpunb import settings
+from tpunb.client.remote import ANSWER_S, Remote
+from tpunb.client.reserving import registry
+from tpunb.client.runs import pending
+from tpunb.client.runs.run import Run
+from tpunb.client.saves.asleep import run_on_head
+from tpunb.clusters.target import Target
+from tpunb.errors import TpunbError
+from tpunb.protocol import messages as m
+from tpunb.protocol import series
+from tpunb.protocol.runs import RunRecord
+from tpunb.store import runs_query
+from tpunb.store.runs import RunArchive, files_of
+
+Span = tuple[float, float] | None
+
+
+class RunLibrary:
+    def __init__(self, target: Target, attach: Callable[[str], Remote | None]) -> None:
+        self._target, self._attach = target, attach
+        self._folder = settings.runs_dir(target.name)
+        self._here = RunArchive(str(self._folder))
+        self._held: dict[str, Remote] = {}  # by job
+        self._read = functools.lru_cache(8)(self._read_ended)  # for zooming
+        self._records: dict[str, RunRecord] = {}
+        self.problems: list[str] = []
+
+    def runs(self, refresh: bool = False) -> list[Run]:
+        """Oldest first. What cannot be reached is in `problems`."""
+        self.problems = []
+        known = [record.id for record in self._records.values() if record.outcome != "running"]
+        found = {**self._records, **{record.id: record for record in self._here.records(known)}}
+        live = None
+        try:
+            api = self._target.api()
+            live = {job.id for job in api.live_jobs()} if api else set()
+            found |= self._ask_slices(found, live)
+            found |= self._collect(found, live, refresh)
+        except TpunbError as error:
+            self.problems.append(str(error).splitlines()[0])
+        self._records = found
+        records = sorted(found.values(), key=lambda record: record.started)
+        return [self._as_run(record, live) for record in records]
+
+    def curves(self, run: Run, most: int, span: Span = None) -> m.Curves:
+        if held := self._held.get(run.job_id):
+            with contextlib.suppress(TpunbError):
+                return held.read_curves(run.id, most, span)
+        points = {name: own.thinned(most, span) for name, own in run.points().items()}
+        return m.Curves(run=run.record.brief(), points=points)
+
+    def _ask_slices(self, found: dict[str, RunRecord], live: set[str]) -> dict[str, RunRecord]:
+        self._held, new = {}, dict[str, RunRecord]()
+        for record in registry.all_records():
+            if record.target == self._target.name and record.job_id in live:
+                try:
+                    if (held := self._attach(record.name)) and held.status().revision:
+                        self._held[record.job_id] = held
+                        reply = held._bulk.ask(m.ListRuns(known=_ended(found)), ANSWER_S)
+                        new |= {run.id: run for run in getattr(reply, "runs", ())}
+                except TpunbError as error:
+                    self.problems.append(f"{record.name}: {str(error).splitlines()[0]}")
+        self._remember(list(new.values()))
+        return new
+
+    def _collect(
+        self, found: dict[str, RunRecord], live: set[str], refresh: bool
+    ) -> dict[str, RunRecord]:
+        """A job on the head reads what ended slices left there and in their stores."""
+        mine = [record for record in pending.records.all() if record.target == self._target.name]
+        gone = [record for record in mine if record.job_id not in live]
+        if self._target.is_this_machine or not (gone or refresh):
+            return {}
+        query = runs_query.RunsQuery(
+            owners=sorted({settings.owner(), *(record.owner for record in gone)}),
+            stores=sorted({record.store for record in mine if record.store}),
+            known=_ended(found),
+        )
+        answer = self._ask_head(query)
+        self._remember(answer.records)
+        self.problems += answer.problems
+        for record in [] if answer.problems else gone:
+            pending.records.forget(record)
+        return {record.id: record for record in answer.records}
+
+    def _remember(self, records: Sequence[RunRecord]) -> None:
+        for record in [] if self._target.is_this_machine else records:
+            self._here.write(files_of(record, None))
+
+    def _as_run(self, record: RunRecord, live: set[str] | None) -> Run:
+        if record.outcome == "running" and live is not None and record.job_id not in live:
+            lost = {"outcome": "lost", "error": "Its slice's driver went before the run ended."}
+            record = record.model_copy(update=lost)
+        return Run(record, lambda: self._series(record))
+
+    def _series(self, record: RunRecord) -> dict[str, series.Series]:
+        if record.outcome == "running" and (held := self._held.get(record.job_id)):
+            with contextlib.suppress(TpunbError):
+                return series.unpack(held.read_series(record.id))
+        self._records.setdefault(record.id, record)
+        return self._read(record.id, record.ended)
+
+    def _read_ended(self, run_id: str, ended: float | None) -> dict[str, series.Series]:
+        record = self._records[run_id]
+        if data := self._here.series(record):
+            return series.unpack(data)
+        if held := self._held.get(record.job_id):
+            with contextlib.suppress(TpunbError):
+                data = held.read_series(run_id)
+        if not data and not self._target.is_this_machine:
+            stores = [record.store] if record.store else []
+            query = runs_query.RunsQuery(
+                owners=[settings.owner()], stores=stores, series_of=record.brief()
+            )
+            data = base64.b64decode(self._ask_head(query).series or "")
+        if not data:
+            raise TpunbError(
+                f"The points of the run {run_id} are gone.",
+                "Without a store, they last only as long as the cluster's head.",
+            )
+        if ended:
+            self._here.write(files_of(record, data))
+        return series.unpack(data)
+
+    def _ask_head(self, query: runs_query.RunsQuery) -> runs_query.RunsAnswer:
+        return runs_query.decode(run_on_head(self._target, "tpunb.store.runs_query", query))
+
+
+def find_runs(runs: Sequence[Run], typed: Sequence[str]) -> list[Run]:
+    """By id or the start of one, or `last`."""
+    chosen: list[Run] = []
+    for word in " ".join(typed).lower().replace(",", " ").split():
+        matching = runs[-1:] if word == "last" else [run for run in runs if run.id.startswith(word)]
+        if len(matching) != 1:
+            raise TpunbError(
+                f"{'Several runs start with' if matching else 'There is no run'} {word[:40]}.",
+                f"The latest are: {', '.join(run.id for run in (matching or runs)[-8:])}."
+                if runs
+                else "",
+            )
+        chosen += matching
+    return chosen
+
+
+def warn_of(problems: list[str]) -> None:
+    for problem in problems:
+        print(f"tpunb: Some runs may be missing. {problem}", file=sys.stderr)
+
+
+def _ended(records: dict[str, RunRecord]) -> list[str]:
+    return [record.id for record in records.values() if record.outcome != "running"]

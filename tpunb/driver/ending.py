@@ -1,0 +1,127 @@
+"""Gives the chips back with nobody there: when idle, at a limit, or after a background cell."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from tpunb._util.units import plural
+from tpunb.driver.hosts.kernels import Kernels
+from tpunb.driver.hosts.restart import Restarter
+from tpunb.driver.runs.kept_files import keep_files
+from tpunb.driver.runs.recording import Recording
+from tpunb.driver.saves.keeper import GIVE_UP_S
+from tpunb.driver.saves.requests import SaveRequests
+from tpunb.driver.state import Action, State
+from tpunb.errors import ReservationError, TpunbError
+from tpunb.protocol import messages as m
+from tpunb.protocol.saves import Why
+
+_log = logging.getLogger(__name__)
+
+_STAYS = "The slice stays until its idle limit."
+
+
+class Ending:
+    def __init__(
+        self,
+        kernels: Kernels,
+        saves: SaveRequests,
+        restarter: Restarter,
+        notify: Callable[[str], None],
+        end: Callable[[str], None],
+    ) -> None:
+        self._kernels, self._saves, self._restarter = kernels, saves, restarter
+        self._keeper, self._notify, self._end = saves.keeper, notify, end
+        self.hibernating: asyncio.Task[None] | None = None  # for idleness
+        self._closing: asyncio.Task[None] | None = None
+        self._limit = ""
+        self._keeping_files = asyncio.Lock()
+
+    def when_idle(self, reason: str) -> None:
+        if not (self.hibernating or self._limit):
+            self.hibernating = asyncio.create_task(self._save_and_end(reason, "idle"))
+
+    def call_off(self) -> None:
+        """A user is back."""
+        hibernating, self.hibernating = self.hibernating, None
+        if hibernating:
+            hibernating.cancel()
+
+    def at_limit(self, reason: str) -> None:
+        async def close() -> None:
+            said = f"The slice stops, since {reason}."
+            await self._restarter.end_running_cell(said, gently=True)
+            await self._save_and_end(reason, "hibernate")
+
+        if not self._limit:
+            self.cancel()
+            self._limit, self._closing = reason, asyncio.create_task(close())
+
+    def check_open(self) -> None:
+        if self._limit:
+            raise ReservationError(f"The slice is being given back, since {self._limit}.")
+
+    async def after(self, recording: Recording, say: Callable[[str], None]) -> bool:
+        """Puts its files in the store. Returns whether its `then` is due."""
+        background, is_safe = recording.request.background or m.Background(), True
+        async with self._keeping_files:
+            for pattern in background.keep:
+                is_safe &= await self._keep(pattern, recording, say)
+        if background.then and not self._limit and (recording.outcome == "stopped" or not is_safe):
+            say(f"--then {background.then} is called off. {_STAYS}")
+            return False
+        return bool(background.then)
+
+    def carry_out(self, recording: Recording) -> None:
+        then = recording.request.background and recording.request.background.then
+        reason = f"its run {recording.id} {recording.outcome}, and --then {then} was given"
+        if not self._limit:
+            self._closing = asyncio.create_task(self._then(then == "hibernate", reason, recording))
+
+    def cancel(self) -> None:
+        self.call_off()
+        if self._closing:
+            self._closing.cancel()
+
+    async def _keep(self, pattern: str, recording: Recording, say: Callable[[str], None]) -> bool:
+        """False if the hosts may hold files that the store lacks."""
+        try:
+            folder = f"{self._keeper.need_store('--keep')}/kept/{recording.id}"
+            count = await keep_files(self._kernels.hosts, pattern, folder, GIVE_UP_S)
+        except TpunbError as error:
+            say(f"{pattern} was not kept. {str(error).splitlines()[0]}")
+            is_unwritten = str(error).startswith("No file") and recording.outcome == "failed"
+            return is_unwritten or recording.outcome == "lost"
+        recording.kept_files = folder
+        say(f"Kept {plural(count, 'file')} of {pattern} in {folder}.")
+        return True
+
+    async def _then(self, hibernates: bool, reason: str, recording: Recording) -> None:
+        keeper, gate = self._keeper, self._kernels.gate
+        try:
+            if gate.state in (State.READY, State.RUNNING):
+                await gate.admit(Action.CELL)  # behind the cells that are queued
+            if hibernates:
+                saved = await self._saves.hibernate()
+                reason += f"; it is hibernated as the save {saved.name}" if saved else ""
+            elif recording.outcome == "finished":  # or its saves may be all that is left
+                await self._saves.unattended.stop()
+                await keeper.end_session()
+        except TpunbError as error:
+            if hibernates:
+                self._notify(f"could not hibernate after its run. {_STAYS} {error}")
+                return
+        self._end(reason)
+
+    async def _save_and_end(self, reason: str, why: Why) -> None:
+        outcome = ", and could not be saved" * bool(self._keeper.store)
+        try:
+            if self._keeper.store:
+                is_stuck = State.STUCK in self._kernels.gate  # so it is saved beside its cell
+                outcome = await self._saves.unattended.save_before_end("idle" if is_stuck else why)
+        except Exception:  # no fault may hold the chips
+            _log.exception("The last save failed unexpectedly.")
+        async with self._keeping_files:
+            self._end(reason + outcome)

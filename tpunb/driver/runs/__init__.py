@@ -1,0 +1,1 @@
+"""The records that cells leave, with their curves."""

@@ -1,0 +1,54 @@
+"""The record of one run. It is stored as JSON, so a change of meaning here raises its format."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Outcome = Literal["running", "finished", "failed", "stopped", "lost"]
+
+
+class Latest(BaseModel):
+    """A series' last point. Its value is None for NaN and the infinities, which JSON lacks."""
+
+    model_config = ConfigDict(defer_build=True)
+    count: int
+    step: float
+    value: float | None
+
+
+class RunRecord(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+    format: Literal[1] = 1
+    id: str
+    session: str
+    job_id: str = ""
+    shape: str = ""
+    label: str = ""
+    code: str = ""
+    started: float
+    ended: float | None = None
+    outcome: Outcome = "running"
+    error: str = ""
+    output: str = ""
+    series: dict[str, Latest] = {}
+    alerts: list[str] = []
+    kept: str | None = None  # the address of its --keep files
+    store: str | None = None  # the folder in the store that has a copy
+
+    def brief(self) -> RunRecord:
+        """Small enough to poll."""
+        error = next((line for line in reversed(self.error.splitlines()) if line[:1].strip()), "")
+        return self.model_copy(update={"code": "", "output": "", "error": error[:200]})
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(3)
+
+
+def file_stem(record: RunRecord) -> str:
+    """Sorts by age."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(record.started))}-{record.id}"

@@ -1,0 +1,56 @@
+"""The user's runs on every cluster that this machine has used, for the sidebar."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from tpunb import settings
+from tpunb.client.cluster import Cluster
+from tpunb.client.reserving import registry
+from tpunb.client.runs import pending
+from tpunb.client.runs.reports import describe_run, last_values
+from tpunb.client.runs.run import Run
+from tpunb.clusters.resolve import resolve_target
+from tpunb.errors import TpunbError
+from tpunb.widgets.curves_data import MOST_POINTS, curves_data
+
+Json = dict[str, Any]
+
+_LISTED = 10
+
+
+class RunShelf:
+    def __init__(self) -> None:
+        self._clusters: dict[str, Cluster] = {}
+        self._runs: dict[str, tuple[Run, Cluster]] = {}
+
+    def look(self) -> None:
+        used = {record.target for record in [*registry.all_records(), *pending.records.all()]}
+        for target in {"local", settings.default_target(), *used, *settings.targets_with_runs()}:
+            with contextlib.suppress(TpunbError):
+                cluster = self._clusters.get(target) or Cluster(resolve_target(target))
+                self._clusters[target] = cluster
+                self._runs = self._runs | {
+                    run.id: (run, cluster) for run in cluster.run_library.runs()
+                }
+
+    def rows(self) -> list[Json]:
+        latest = sorted((run.record for run, _ in self._runs.values()), key=lambda r: -r.started)
+        fields = {"id", "session", "label", "outcome", "started", "ended", "error"}
+        return [
+            {**r.brief().model_dump(include=fields), "values": last_values(r)}
+            for r in latest[:_LISTED]
+        ]
+
+    def describe(self, run_id: str, span: tuple[float, float] | None) -> Json:
+        if run_id not in self._runs:
+            self.look()
+        if run_id not in self._runs:
+            return {"runs": [], "text": "", "problem": f"There is no run {run_id}."}
+        run, cluster = self._runs[run_id]
+        known = {"text": describe_run(run.record), "is_running": run.outcome == "running"}
+        try:
+            return {**known, **curves_data([cluster.run_library.curves(run, MOST_POINTS, span)])}
+        except TpunbError as error:
+            return {**known, "runs": [], "problem": str(error)}

@@ -1,0 +1,4 @@
+import { dataWidget } from "./bridge.js";
+import { createCurves } from "./curves.js";
+
+export default dataWidget((model, act) => createCurves({ onZoom: (span) => act("zoom", { span }) }));

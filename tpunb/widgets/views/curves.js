@@ -1,0 +1,57 @@
+// A chart for each logged name, with a line for each run. The points arrive thinned, and a zoom asks for finer ones.
+import { createChart } from "./curve-chart.js";
+import { button, el, panel, setText, whenChanged } from "./dom.js";
+import { hostColour } from "./format.js";
+
+export function createCurves({ onZoom }) {
+  let [data, isZoomed] = [{ runs: [] }, false];
+  const charts = new Map();
+  const zoom = (span) => {
+    isZoomed = Boolean(span);
+    onZoom(span);
+    draw();
+  };
+  const legend = el("div", { class: "tpunb-row" });
+  const isLog = el("input", { type: "checkbox", onchange: () => draw() });
+  const reset = button("Show all steps", () => zoom(null));
+  const hint = el("small", {}, "Drag across a chart to zoom.");
+  const problem = el("p", { class: "tpunb-error", role: "status", hidden: "" });
+  const [alerts, grid] = [el("div", { class: "tpunb-findings" }), el("div", { class: "tpunb-charts" })];
+  const node = panel("tpunb-curves");
+  const controls = el("div", { class: "tpunb-row tpunb-end" }, hint, reset, el("label", {}, isLog, " Log scale"));
+  node.append(el("header", {}, legend, controls), problem, alerts, grid);
+
+  const key = ({ id, session, outcome }, n) => {
+    const swatch = el("span", { "aria-hidden": "true" }, "■ ");
+    swatch.style.color = hostColour(n);
+    const state = el("span", { class: "tpunb-state", "data-state": outcome }, outcome);
+    return el("span", { title: session }, swatch, el("strong", {}, id), " ", state);
+  };
+
+  function draw() {
+    const { runs } = data;
+    [reset.hidden, hint.hidden] = [!isZoomed, isZoomed];
+    setText(problem, data.problem);
+    whenChanged(legend, runs.map((run) => [run.id, run.outcome]), () => runs.map(key));
+    const said = runs.flatMap((run) => run.alerts.map((text) => (runs[1] ? `${run.id}: ${text}` : text)));
+    whenChanged(alerts, said, () => said.map((text) => el("p", { class: "tpunb-finding" }, text)));
+    for (const name of new Set(runs.flatMap((run) => Object.keys(run.series)))) {
+      if (!charts.has(name)) grid.append(charts.set(name, createChart(name, zoom)).get(name).node);
+      const lines = runs
+        .map((run, n) => ({ points: run.series[name], last: run.latest[name], colour: hostColour(n) }))
+        .filter((line) => line.points);
+      charts.get(name).draw(lines, isLog.checked);
+    }
+  }
+
+  const resizes = new ResizeObserver(() => requestAnimationFrame(draw));
+  resizes.observe(grid);
+  return {
+    node,
+    update(next) {
+      data = next;
+      draw();
+    },
+    dispose: () => resizes.disconnect(),
+  };
+}
