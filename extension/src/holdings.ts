@@ -27,7 +27,8 @@ export class Holdings {
 
   private warn(): void {
     const due = new Map<string, () => string>();
-    for (const { id, name, state, is_expiring, idle_left_s, store, run, limit_warning } of this.cards) {
+    for (const { id, name, state, is_expiring, idle_left_s, store, run, limit_warning } of this
+      .cards) {
       const offer = (label: string, action: string) => ({
         autoClose: false as const,
         actions: [{ label, callback: () => void this.act(id, action) }],
@@ -49,7 +50,10 @@ export class Holdings {
         }
       }
       if (limit_warning) {
-        const [text, shown] = [`The slice ${name} ${limit_warning}`, this.warnings.get(`${id} limit`)];
+        const [text, shown] = [
+          `The slice ${name} ${limit_warning}`,
+          this.warnings.get(`${id} limit`),
+        ];
         if (shown) Notification.update({ id: shown, message: text });
         due.set(`${id} limit`, () => Notification.warning(text, { autoClose: false }));
       }

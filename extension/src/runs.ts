@@ -11,11 +11,18 @@ export class RunList {
   async refresh(): Promise<void> {
     const runs = await request<RunRow[]>("runs");
     this.node.hidden = !runs.length;
-    whenChanged(this.node, runs, () => [el("strong", {}, "Runs"), ...runs.map((run) => this.row(run))]);
+    whenChanged(this.node, runs, () => [
+      el("strong", {}, "Runs"),
+      ...runs.map((run) => this.row(run)),
+    ]);
   }
 
   private row({ id, session, outcome, started, error, values }: RunRow): HTMLElement {
-    const when = new Date(1000 * started).toLocaleString([], { weekday: "short", hour: "2-digit", minute: "2-digit" });
+    const when = new Date(1000 * started).toLocaleString([], {
+      weekday: "short",
+      hour: "2-digit",
+      minute: "2-digit",
+    });
     const state = el("span", { class: "tpunb-state", "data-state": outcome }, outcome);
     return el(
       "button",
@@ -52,7 +59,12 @@ export class RunPanel extends PollingPanel {
   protected async poll(): Promise<void> {
     if (this.isSettled) return;
     const { zoom } = this;
-    type Answer = { text: string; is_running?: boolean; problem?: string; runs: { series: object }[] };
+    type Answer = {
+      text: string;
+      is_running?: boolean;
+      problem?: string;
+      runs: { series: object }[];
+    };
     const answer = await request<Answer>(`runs/${this.run}`, zoom);
     this.isSettled = !answer.is_running && !answer.problem && zoom === this.zoom;
     if (this.text.textContent !== answer.text) this.text.textContent = answer.text;

@@ -83,7 +83,7 @@ def test_a_slice_from_reserving_to_release(notebook, tmp_path):
     assert error.startswith("HostLostError: The kernel on host 1 was killed by SIGSEGV")
     assert "| last words" in error
     assert notebook.fail("%tpu 1").error == error
-    assert "os: a host was lost" in notebook.run("%tpu_restart").text
+    assert re.search("os(, time)?: a host was lost", notebook.run("%tpu_restart").text)
 
     pids = spawn(notebook)
     assert "Released" in notebook.run("%tpu_release").text

@@ -137,8 +137,8 @@ def test_errors_that_differ_only_in_message_share_a_traceback(notebook):
     [
         ("a = 1\nb = (1 +* 2)", "line 3\n      b = (1 +* 2)\n              ^\nSyntaxError: invalid syntax"),
         ("if True:\npass", "IndentationError: expected an indented block"),
-        ("input('name? ')", "cannot read input"),
-        ("import getpass; getpass.getpass()", "cannot read input"),
+        ("input('name? ')", "Nobody can answer"),
+        ("import getpass; getpass.getpass()", "Nobody can answer"),
         ("%no_such_magic", "no_such_magic` not found"),
         ("sys.exit(3)", "SystemExit: 3"),
         ("exit()", "does not end a slice"),

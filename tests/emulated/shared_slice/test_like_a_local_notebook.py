@@ -18,7 +18,7 @@ CELLS = {
     "print options": ["np.set_printoptions(precision=2)", "print(np.array([1/3]))", "np.set_printoptions(precision=8)"],
     "a context entered in one cell": ["c = np.printoptions(precision=1); c.__enter__();", "print(np.ones(1) / 3); c.__exit__(None, None, None);", "print(np.ones(1) / 3)"],
     "decimals": ["import decimal; decimal.getcontext().prec = 3", "decimal.Decimal(1) / 3"],
-    "logging": ["import logging; log = logging.getLogger('same'); log.addHandler(logging.StreamHandler())", "log.warning('hello')"],
+    "logging": ["import logging; log = logging.getLogger('same'); log.propagate = False; log.addHandler(logging.StreamHandler())", "log.warning('hello')"],
     "a pool from an earlier cell": ["import concurrent.futures as f; pool = f.ThreadPoolExecutor(1); pool.submit(int).result()", "pool.submit(print, 'here').result()"],
     "syntax and magics": ["x = = 1", "%%capture got\nprint('quiet')", "got.stdout", "files = !echo a\nfiles", "%env SAME=1", "print('a', end='')", "1;"],
     "displays": ["from IPython.display import *\nh = display(Markdown('*a*'), display_id=True)", "display(HTML('<b>1</b>'), Math('x')); clear_output(); 2", "import pandas; pandas.DataFrame({'a': [1]})"],

@@ -77,10 +77,9 @@ def test_a_stop_that_python_swallows_comes_again(notebook):
 
 
 def test_a_second_stop_interrupts_at_once(notebook):
-    handled = (
-        "try:\n    while True: float(total(x))\nexcept KeyboardInterrupt:\n    time.sleep(600)"
-    )
+    handled = "try:\n    while True: float(total(x))\nexcept KeyboardInterrupt:\n    print('caught'); time.sleep(600)"
     notebook.start(f"%%tpu --timeout 0.3\n{handled}")
+    notebook.wait_for("caught")
     notebook.wait_for("Stop again to interrupt at once")
     notebook.stop()
     assert "no progress" not in notebook.finish().error

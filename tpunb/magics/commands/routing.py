@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -41,7 +42,9 @@ class RoutingMagics(Magics):
         super().__init__(shell)
         self.is_auto = settings.starts_in_auto_mode()
         self._depth = 0  # a magic such as %time transforms its own code, which stays where it is
-        shell.input_transformers_cleanup.insert(0, self._route)
+        route: Any = functools.partial(self._route)
+        route.has_side_effects = True  # or a terminal would take each line for an open cell magic
+        shell.input_transformers_cleanup.insert(0, route)
         shell.events.register("pre_run_cell", self._enter)
         shell.events.register("post_run_cell", self._leave)
 

@@ -36,11 +36,15 @@ export function createChart(name, onZoom) {
     }
     paint();
   };
-  for (const kind of ["move", "leave", "down", "up"]) canvas.addEventListener(`pointer${kind}`, track);
+  for (const kind of ["move", "leave", "down", "up"])
+    canvas.addEventListener(`pointer${kind}`, track);
 
   function describe({ points: [steps, values], last, colour }) {
     const far = (n) => Math.abs(steps[n] - stepAt(pointer));
-    const nearest = pointer == null || !steps.length ? -1 : steps.reduce((best, _, n) => (far(n) < far(best) ? n : best), 0);
+    const nearest =
+      pointer == null || !steps.length
+        ? -1
+        : steps.reduce((best, _, n) => (far(n) < far(best) ? n : best), 0);
     const [step, value] = nearest < 0 ? [last.step, last.value] : [steps[nearest], values[nearest]];
     const text = el("span", {}, `${figure(value)} at step ${stepName(step ?? 0)} `);
     if (lines[1]) text.style.color = colour;
@@ -54,24 +58,41 @@ export function createChart(name, onZoom) {
     const pen = canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     const lift = (value) => (value == null ? NaN : isLog ? Math.log10(value) : value);
-    const [xs, ys] = [extent(lines.flatMap((l) => l.points[0])), extent(lines.flatMap((l) => l.points[1].map(lift)))];
-    const [across, down] = [width - MARGIN.left - MARGIN.right, height - MARGIN.top - MARGIN.bottom];
+    const [xs, ys] = [
+      extent(lines.flatMap((l) => l.points[0])),
+      extent(lines.flatMap((l) => l.points[1].map(lift))),
+    ];
+    const [across, down] = [
+      width - MARGIN.left - MARGIN.right,
+      height - MARGIN.top - MARGIN.bottom,
+    ];
     const x = (step) => MARGIN.left + (across * (step - xs[0])) / (xs[1] - xs[0]);
     const y = (lifted) => MARGIN.top + (down * (ys[1] - lifted)) / (ys[1] - ys[0]);
     stepAt = (at) => xs[0] + ((at - MARGIN.left) / across) * (xs[1] - xs[0]);
 
     const ink = getComputedStyle(canvas).color;
     const shade = (...box) => Object.assign(pen, { fillStyle: "#8883" }).fillRect(...box);
-    const label = (text, textAlign, ...at) => Object.assign(pen, { fillStyle: ink, textAlign }).fillText(text, ...at);
+    const label = (text, textAlign, ...at) =>
+      Object.assign(pen, { fillStyle: ink, textAlign }).fillText(text, ...at);
     pen.font = "10px sans-serif";
     for (const tick of ticks(...ys, 5)) {
       shade(MARGIN.left, y(tick), across, 1);
-      label(figure(isLog ? +(10 ** tick).toPrecision(2) : tick), "right", MARGIN.left - 4, y(tick) + 3);
+      label(
+        figure(isLog ? +(10 ** tick).toPrecision(2) : tick),
+        "right",
+        MARGIN.left - 4,
+        y(tick) + 3,
+      );
     }
     for (const tick of ticks(...xs, Math.max(2, across / 80)))
       label(stepName(tick), x(tick) > width - 24 ? "right" : "center", x(tick), height - 5);
     for (const { points, colour } of lines) {
-      Object.assign(pen, { strokeStyle: colour, lineWidth: 1.4, lineCap: "round", lineJoin: "round" }).beginPath();
+      Object.assign(pen, {
+        strokeStyle: colour,
+        lineWidth: 1.4,
+        lineCap: "round",
+        lineJoin: "round",
+      }).beginPath();
       points[1].map(lift).forEach((value, n, all) => {
         if (!Number.isFinite(value)) return;
         if (!Number.isFinite(all[n - 1])) pen.moveTo(x(points[0][n]) - 0.1, y(value));
@@ -79,12 +100,18 @@ export function createChart(name, onZoom) {
       });
       pen.stroke();
     }
-    if (pointer != null) shade(pointer, MARGIN.top, dragFrom == null ? 1 : dragFrom - pointer, down);
+    if (pointer != null)
+      shade(pointer, MARGIN.top, dragFrom == null ? 1 : dragFrom - pointer, down);
     fill(readout, lines.map(describe));
   }
 
   return {
-    node: el("div", { class: "tpunb-chart" }, el("div", { class: "tpunb-row" }, el("strong", {}, name), readout), canvas),
+    node: el(
+      "div",
+      { class: "tpunb-chart" },
+      el("div", { class: "tpunb-row" }, el("strong", {}, name), readout),
+      canvas,
+    ),
     draw(...given) {
       [lines, isLog] = given;
       paint();

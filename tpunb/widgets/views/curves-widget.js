@@ -1,4 +1,6 @@
 import { dataWidget } from "./bridge.js";
 import { createCurves } from "./curves.js";
 
-export default dataWidget((model, act) => createCurves({ onZoom: (span) => act("zoom", { span }) }));
+export default dataWidget((model, act) =>
+  createCurves({ onZoom: (span) => act("zoom", { span }) }),
+);

@@ -16,9 +16,18 @@ export function createCurves({ onZoom }) {
   const reset = button("Show all steps", () => zoom(null));
   const hint = el("small", {}, "Drag across a chart to zoom.");
   const problem = el("p", { class: "tpunb-error", role: "status", hidden: "" });
-  const [alerts, grid] = [el("div", { class: "tpunb-findings" }), el("div", { class: "tpunb-charts" })];
+  const [alerts, grid] = [
+    el("div", { class: "tpunb-findings" }),
+    el("div", { class: "tpunb-charts" }),
+  ];
   const node = panel("tpunb-curves");
-  const controls = el("div", { class: "tpunb-row tpunb-end" }, hint, reset, el("label", {}, isLog, " Log scale"));
+  const controls = el(
+    "div",
+    { class: "tpunb-row tpunb-end" },
+    hint,
+    reset,
+    el("label", {}, isLog, " Log scale"),
+  );
   node.append(el("header", {}, legend, controls), problem, alerts, grid);
 
   const key = ({ id, session, outcome }, n) => {
@@ -32,13 +41,23 @@ export function createCurves({ onZoom }) {
     const { runs } = data;
     [reset.hidden, hint.hidden] = [!isZoomed, isZoomed];
     setText(problem, data.problem);
-    whenChanged(legend, runs.map((run) => [run.id, run.outcome]), () => runs.map(key));
-    const said = runs.flatMap((run) => run.alerts.map((text) => (runs[1] ? `${run.id}: ${text}` : text)));
+    whenChanged(
+      legend,
+      runs.map((run) => [run.id, run.outcome]),
+      () => runs.map(key),
+    );
+    const said = runs.flatMap((run) =>
+      run.alerts.map((text) => (runs[1] ? `${run.id}: ${text}` : text)),
+    );
     whenChanged(alerts, said, () => said.map((text) => el("p", { class: "tpunb-finding" }, text)));
     for (const name of new Set(runs.flatMap((run) => Object.keys(run.series)))) {
       if (!charts.has(name)) grid.append(charts.set(name, createChart(name, zoom)).get(name).node);
       const lines = runs
-        .map((run, n) => ({ points: run.series[name], last: run.latest[name], colour: hostColour(n) }))
+        .map((run, n) => ({
+          points: run.series[name],
+          last: run.latest[name],
+          colour: hostColour(n),
+        }))
         .filter((line) => line.points);
       charts.get(name).draw(lines, isLog.checked);
     }
