@@ -97,6 +97,7 @@ def test_pick_reserve_and_see_one_host_light_up_during_a_cell(open_notebook, app
     page.reload()
     expect(page.locator(".jp-RenderedSVG")).to_be_visible()
     expect(page.locator("pre.tpunb-still")).to_be_visible()
+    page.get_by_text("model not found").first.wait_for(state="attached")
     expect(page.get_by_text("model not found").first).to_be_hidden()
     page.close()
 

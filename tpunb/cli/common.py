@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -93,6 +95,9 @@ def on_a_slice(work: Callable[..., None]) -> Callable[..., None]:
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
     @functools.wraps(work)
     def command(name: str | None, cluster: str | None, as_json: bool, **options: Any) -> None:
+        # Start-up is most of a short command's time.
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+        gc.set_threshold(200_000)
         terminal, failure = Terminal(name, cluster, as_json), None
         try:
             with terminal.opened:
@@ -107,6 +112,7 @@ def on_a_slice(work: Callable[..., None]) -> Callable[..., None]:
             click.echo("{type}: {message}".format(**failure), err=True)
         if as_json:
             click.echo(json.dumps({"exit_code": code, "error": failure, **terminal.facts}))
+        gc.freeze()  # or Python would walk every module as it exits
         sys.exit(code)
 
     return command

@@ -405,6 +405,8 @@ class Cluster:
                 print(held.status().state)
         """
         record = self._submitted_record(slice_name(name))
+        if record and record.driver_url and job.answers_at(record.driver_url, record.job_id):
+            return self._attach(record, lambda: None, record.driver_url)
         if record is None or job.why_gone(self._target, record):
             return None
         return self._attach(record, lambda: None)
@@ -526,6 +528,7 @@ class Cluster:
         held = self._attach(record, lambda: on_stage(_DRIVER_STAGE, ""))
         held._follow(request, on_stage)
         assert isinstance(held, Slice)
+        registry.update(held._record)
         return held
 
     def _status(self, found: SliceJob) -> m.Status | None:
@@ -564,10 +567,12 @@ class Cluster:
             described = SliceJob(record.job_id, record.name, settings.owner(), shape, record.slices)
             job.submit(api, described, record.secret)
 
-    def _attach(self, record: SliceRecord, tick: job.Tick) -> Remote:
+    def _attach(self, record: SliceRecord, tick: job.Tick, url: str | None = None) -> Remote:
         held = self._attached.get(record.name)
         if held is None or held.job_id != record.job_id:
-            url = job.find_driver(self._target, record, tick)
+            url = url or job.find_driver(self._target, record, tick)
+            if self._target.has_lasting_routes:
+                record.driver_url = url  # the reservation writes it down
             kind = Slice if record.shape else Driver
             held = self._attached[record.name] = kind(self._target, record, url)
         return held

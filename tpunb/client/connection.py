@@ -6,18 +6,21 @@ import asyncio
 import atexit
 import concurrent.futures
 import contextlib
+import logging
 import queue
 import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
 
-import aiohttp
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.frames import CloseCode
+from websockets.http11 import Response
 
 from tpunb._util import logs
 from tpunb._util.io_thread import io_loop
 from tpunb._util.units import format_duration
-from tpunb._util.waiting import within
 from tpunb.client.logs import notebook_log
 from tpunb.client.reserving import job
 from tpunb.client.reserving.registry import SliceRecord
@@ -25,6 +28,8 @@ from tpunb.errors import ClusterError, TpunbError, error_named
 from tpunb.protocol import AWAY_S, wire
 from tpunb.protocol import messages as m
 
+# At debug level the library logs headers, and so the secret. It logs a lost connection as an error.
+_QUIET = logging.Logger("tpunb.websocket", logging.CRITICAL)
 _RECONNECT_S = 60
 _HEARTBEAT_S = 20
 _TICK_S = 0.1
@@ -112,7 +117,7 @@ class Connection:
         self._outgoing: asyncio.Queue[Call] = asyncio.Queue()
         self._next_seq, self._is_replay = replay_from, replay_from is not None
         self._task: asyncio.Task[None] | None = None
-        self._ws: aiohttp.ClientWebSocketResponse | None = None
+        self._ws: ClientConnection | None = None
         self._unacknowledged: dict[str, int] = {}  # the latest seq, by cell
         self._afterwords: dict[str, Callable[[list[m.Piece]], None]] = {}
         self.ended: TpunbError | None = None
@@ -171,8 +176,7 @@ class Connection:
     async def _run(self) -> None:
         failure: TpunbError = ClusterError("The connection to the slice was closed.")
         try:
-            async with aiohttp.ClientSession() as session:
-                await self._stay_connected(session)
+            await self._stay_connected()
         except TpunbError as error:
             failure = error
             self._log(f"{type(error).__name__}: {error}")
@@ -182,24 +186,25 @@ class Connection:
             for call in calls.values():
                 call.settle(self.ended or failure)
 
-    async def _stay_connected(self, session: aiohttp.ClientSession) -> None:
+    async def _stay_connected(self) -> None:
         while self._calls:
-            ws = self._ws = await self._connect(session)
+            ws = self._ws = await self._connect()
             sender = asyncio.create_task(self._send_requests(ws))
             try:
-                async for message in ws:
-                    if message.type == aiohttp.WSMsgType.BINARY:
-                        self._receive(wire.decode(message.data, m.Event))
-                    if self._is_replay and not self._calls:
-                        await self._acknowledge(0)
-                        return
+                with contextlib.suppress(ConnectionClosed):
+                    async for message in ws:
+                        if isinstance(message, bytes):
+                            self._receive(wire.decode(message, m.Event))
+                        if self._is_replay and not self._calls:
+                            await self._acknowledge(0)
+                            return
             finally:
                 sender.cancel()
                 await ws.close()
-            if ws.close_code == aiohttp.WSCloseCode.MESSAGE_TOO_BIG:
+            if ws.close_code == CloseCode.MESSAGE_TOO_BIG:
                 raise ClusterError("The driver refused a message as too large.")
 
-    async def _connect(self, session: aiohttp.ClientSession) -> aiohttp.ClientWebSocketResponse:
+    async def _connect(self) -> ClientConnection:
         headers = {
             **self.headers(),
             **({} if self._next_seq is None else {wire.NEXT_SEQ_HEADER: str(self._next_seq)}),
@@ -207,17 +212,22 @@ class Connection:
         dropped_at, warned = time.monotonic(), False
         while True:
             try:
-                heartbeat = _HEARTBEAT_S if self._channel == wire.CONTROL else None
-                connecting = session.ws_connect(
-                    self.url_of(self._channel), headers=headers, heartbeat=heartbeat, max_msg_size=0
+                ws = await connect(
+                    self.url_of(self._channel).replace("http", "ws", 1),
+                    additional_headers=headers,
+                    ping_interval=_HEARTBEAT_S if self._channel == wire.CONTROL else None,
+                    close_timeout=1,
+                    max_size=None,
+                    compression=None,
+                    proxy=None,
+                    logger=_QUIET,
                 )
-                ws = await within(10, connecting)
                 if warned:
                     self._tell_callers("")
                 return ws
-            except aiohttp.WSServerHandshakeError as error:
-                _raise_if_refused(error)
-            except (aiohttp.ClientError, OSError, TimeoutError) as error:
+            except InvalidStatus as error:
+                _raise_if_refused(error.response)
+            except (WebSocketException, OSError, EOFError) as error:
                 if not warned:
                     self._log(f"Cannot connect: {type(error).__name__}: {error}")
             self.ended = await asyncio.to_thread(self._diagnose)
@@ -232,14 +242,14 @@ class Connection:
             self._tell_callers("The connection to the slice dropped. Reconnecting.")
             await asyncio.sleep(0.5)
 
-    async def _send_requests(self, ws: aiohttp.ClientWebSocketResponse) -> None:
+    async def _send_requests(self, ws: ClientConnection) -> None:
         # All that is unanswered goes again. The driver knows a repeat by its id.
         self._outgoing = asyncio.Queue()
         for call in self._calls.values():
             self._outgoing.put_nowait(call)
-        with contextlib.suppress(ConnectionError, aiohttp.ClientError):
+        with contextlib.suppress(ConnectionClosed):
             while True:
-                await ws.send_bytes((await self._outgoing.get()).data)
+                await ws.send((await self._outgoing.get()).data)
 
     def _receive(self, event: m.Event) -> None:
         if event.seq is not None:
@@ -286,8 +296,8 @@ class Connection:
         await asyncio.sleep(delay_s)
         while self._unacknowledged and self._ws:
             request, seq = self._unacknowledged.popitem()
-            with contextlib.suppress(ConnectionError, aiohttp.ClientError):
-                await self._ws.send_bytes(Call(m.Seen(request=request, seq=seq)).data)
+            with contextlib.suppress(ConnectionClosed):
+                await self._ws.send(Call(m.Seen(request=request, seq=seq)).data)
 
     def _log(self, text: str, request: str = "") -> None:
         self._logger.info("%s: %s", self._record.name, text, extra={"request": request})
@@ -297,15 +307,15 @@ class Connection:
             call.deliver(m.Output(pieces=[m.Note(text=text, lasting=lasting)]))
 
 
-def _raise_if_refused(error: aiohttp.WSServerHandshakeError) -> None:
+def _raise_if_refused(response: Response) -> None:
     remedy = "Give the slice back with %tpu_release, which works regardless, and reserve again."
-    if error.status == 401:
+    if response.status_code == 401:
         raise SecretRefused(
             "The slice's driver refused this notebook's secret.",
             "It was probably taken over from another machine. %tpu_slice takes it back.",
         ) from None
-    if error.status == 426:
-        theirs = error.headers and error.headers.get(wire.VERSION_HEADER)
+    if response.status_code == 426:
+        theirs = response.headers.get(wire.VERSION_HEADER)
         raise ClusterError(
             f"The slice's driver speaks protocol {theirs}, and this tpunb speaks {wire.VERSION}.",
             f"Another version of tpunb reserved it. {remedy}",

@@ -9,8 +9,6 @@ import logging.handlers
 import platform
 from pathlib import Path
 
-import requests
-
 import tpunb
 from tpunb import settings
 from tpunb._util import logs
@@ -55,6 +53,8 @@ def gather_logs(name: str | None) -> str:
 
 
 def _cluster_side(record: SliceRecord) -> str:
+    import requests
+
     parts = [f"==== {record.name}: {record.shape or 'Ray driver'} on {record.target} ===="]
     try:
         target = resolve_target(record.target)

@@ -11,15 +11,15 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-
-import requests
-import requests.adapters
 
 from tpunb.errors import ClusterError, TpunbError
 from tpunb.hardware.inventory import OTHER_WORK, Holder, Node, holder_of_group, uses_tpus
 from tpunb.protocol.versions import OLDEST_RAY
+
+if TYPE_CHECKING:
+    import requests
 
 _TIMEOUT_S = (5, 30)  # to connect, to read
 _LIST_LIMIT = 10_000  # the default is 100
@@ -135,6 +135,8 @@ class RayApi:
     def _call(
         self, method: str, path: str, missing_ok: bool = False, **options: Any
     ) -> requests.Response | None:
+        import requests  # a command on a held slice does without it, and must start quickly
+
         try:
             response = _session(self.url).request(
                 method, self.url + path, auth=self._sign, timeout=_TIMEOUT_S, **options
@@ -178,6 +180,8 @@ class RayApi:
 @functools.cache
 def _session(url: str) -> requests.Session:
     """Kept open, since through a tunnel each new connection costs a handshake with Kubernetes."""
+    import requests.adapters
+
     session = requests.Session()
     session.trust_env = urlsplit(url).hostname not in _LOOPBACK  # no proxy for those
     session.mount(url, requests.adapters.HTTPAdapter(max_retries=1))  # a kept one may have died

@@ -30,6 +30,7 @@ class Growth:
 class Target(abc.ABC):
     name: str
     is_this_machine = False
+    has_lasting_routes = True  # to a driver, so that another process can use them
 
     @abc.abstractmethod
     def check(self) -> None:

@@ -18,7 +18,7 @@ ANSWER = "tpunb saves: "
 LACKS_TENSORSTORE = "tpunb needs TensorStore."
 
 
-class Query(BaseModel):
+class Query(BaseModel, defer_build=True):
     store: str | None  # by default the cluster's bucket
     owner: str
     name: str

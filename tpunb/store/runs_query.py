@@ -16,14 +16,14 @@ from tpunb.store.query import ANSWER, LACKS_TENSORSTORE
 from tpunb.store.runs import RunArchive, head_folder
 
 
-class RunsQuery(BaseModel):
+class RunsQuery(BaseModel, defer_build=True):
     owners: list[str]
     stores: list[str] = []  # each is an owner's folder
     known: list[str] = []
     series_of: RunRecord | None = None  # in place of the records
 
 
-class RunsAnswer(BaseModel):
+class RunsAnswer(BaseModel, defer_build=True):
     records: list[RunRecord] = []
     series: str | None = None  # in Base64
     problems: list[str] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import http.client
 import io
 import secrets
 import shlex
@@ -12,8 +13,6 @@ import time
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-
-import requests
 
 import tpunb
 from tpunb.client.reserving.names import is_default, slice_line
@@ -160,16 +159,23 @@ def stop(api: RayApi, job_id: str) -> None:
     )
 
 
+def answers_at(url: str, job_id: str) -> bool:
+    """Without the secret, which must not go to whatever else listens there.
+
+    Only this job's driver knows the path, and so says 401 rather than 404.
+    """
+    link = http.client.HTTPConnection(url.removeprefix("http://"), timeout=_PROBE_S)
+    with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(link):
+        link.request("GET", wire.channel_path(job_id, wire.CONTROL))
+        with link.getresponse() as answer:
+            return answer.status == 401 and wire.VERSION_HEADER in answer.headers
+    return False
+
+
 def _reachable_url(routes: list[tuple[str, int]], job_id: str) -> str:
     urls = [f"http://{join_address(host, port)}" for host, port in routes]
-    for url in urls:
-        # Without the secret, which must not go to whatever else listens there. Only this
-        # job's driver knows the path, and so says 401 rather than 404.
-        with contextlib.suppress(requests.RequestException), requests.Session() as session:
-            session.trust_env = False
-            answer = session.get(url + wire.channel_path(job_id, wire.CONTROL), timeout=_PROBE_S)
-            if answer.status_code == 401 and wire.VERSION_HEADER in answer.headers:
-                return url
+    if url := next((url for url in urls if answers_at(url, job_id)), None):
+        return url
     ports = wire.DRIVER_PORTS
     raise ClusterError(
         f"Ray's dashboard answers, but the slice's driver does not, at {' or '.join(urls)}.",

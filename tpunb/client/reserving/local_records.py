@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from tpunb import settings
 from tpunb.client.reserving import renames
@@ -25,6 +25,7 @@ _MOST_CELL_IDS = 20
 
 
 class LocalRecord(BaseModel):
+    model_config = ConfigDict(defer_build=True)
     format: Literal[1] = 1
     target: str
     name: str

@@ -11,6 +11,7 @@ from tpunb.client.reserving.local_records import LocalRecord, RecordFolder
 class SliceRecord(LocalRecord):
     secret: str = Field(repr=False)
     is_added: bool = False  # with --add, so it is not its notebook's default
+    driver_url: str | None = None  # unless that is a tunnel, which ends with its process
     serve_port: int = 8000  # of a driver's latest deployment
 
 

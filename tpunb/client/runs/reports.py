@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tpunb._util.units import format_duration, format_table, plural
 from tpunb.protocol.runs import RunRecord
 
-_SHOWN_SERIES = 3
+_SHOWN_SERIES = 2
 
 
 def describe_runs(records: Sequence[RunRecord], most: int) -> str:
@@ -17,11 +17,9 @@ def describe_runs(records: Sequence[RunRecord], most: int) -> str:
         return (
             "There are no runs. A cell leaves one if it runs in the background or calls tpunb.log."
         )
-    rows = [["RUN", "SLICE", "STARTED", "TOOK", "OUTCOME", "WHAT", ""]]
+    rows = [["RUN", "SLICE", "STARTED", "TOOK", "OUTCOME", ""]]
     for record in reversed(records[-most:]):
-        code = [line.strip() for line in record.code.splitlines() if line.strip()]
-        what = code[0] if code and record.label.startswith(("Cell", "-")) else record.label
-        said = last_values(record) if record.outcome != "failed" else record.brief().error[:60]
+        said = last_values(record) if record.outcome != "failed" else record.brief().error
         rows.append(
             [
                 record.id,
@@ -29,8 +27,7 @@ def describe_runs(records: Sequence[RunRecord], most: int) -> str:
                 _when(record.started),
                 _took(record),
                 record.outcome,
-                what[:32],
-                said,
+                said[:48] or record.label,
             ]
         )
     more = [f"  and {plural(len(records) - most, 'earlier run')}"] * (len(records) > most)
@@ -60,7 +57,7 @@ def last_values(record: RunRecord) -> str:
 
 
 def _when(at: float) -> str:
-    return time.strftime("%a %d %b %H:%M", time.localtime(at))
+    return time.strftime("%d %b %H:%M", time.localtime(at))
 
 
 def _took(record: RunRecord) -> str:

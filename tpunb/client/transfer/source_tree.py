@@ -2,35 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from tpunb._util.units import format_bytes
 from tpunb.errors import TpunbError
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 MAX_FILE_BYTES = 10 << 20
 MAX_TOTAL_BYTES = 200 << 20
 MAX_FILES = 20_000
 # Notebooks are saved all the time, and hold their outputs.
-_NEVER = GitIgnoreSpec.from_lines(
-    [
-        ".git",
-        "__pycache__/",
-        ".ipynb_checkpoints/",
-        "*.ipynb",
-        "node_modules/",
-        ".tpunb-*",
-        ".*_cache/",
-    ]
-)
+_NEVER = ".git __pycache__/ .ipynb_checkpoints/ *.ipynb node_modules/ .tpunb-* .*_cache/"
 _REMEDY = "Leave some out with %tpu_sync --exclude or a .gitignore. %tpu_upload takes data."
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 Skip = Callable[[str, str], None]  # takes a path, and the reason
-_Rules = list[tuple[str, GitIgnoreSpec]]  # each with the folder that it applies to
+_Rules = list[tuple[str, "GitIgnoreSpec"]]  # each with the folder that it applies to
 
 
 def list_files(
@@ -92,10 +85,15 @@ def _walk(
 
 
 def _is_ignored(path: str, name: str, rules: _Rules) -> bool:
-    if _NEVER.match_file(name):
+    if _never().match_file(name):
         return True
     verdicts = (spec.check_file(path[len(base) + 1 :]).include for base, spec in reversed(rules))
     return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+@functools.cache
+def _never() -> GitIgnoreSpec:
+    return _read_rules(_NEVER.split(), "tpunb's own list")
 
 
 def _rules_in(folder: str) -> _Rules:
@@ -106,6 +104,8 @@ def _rules_in(folder: str) -> _Rules:
 
 
 def _read_rules(lines: Sequence[str], source: str) -> GitIgnoreSpec:
+    from pathspec import GitIgnoreSpec  # most commands sync nothing, and must start quickly
+
     try:
         return GitIgnoreSpec.from_lines(lines)
     except ValueError as error:

@@ -56,6 +56,8 @@ def _targets() -> dict[object, KubeRayTarget]:
 
 
 class KubeRayTarget(Target):
+    has_lasting_routes = False
+
     def __init__(self, kube: KubeApi, namespace: str, name: str) -> None:
         self.name = target_name(namespace, name, kube.login.context)
         self.kube, self.namespace, self.cluster_name = kube, namespace, name
