@@ -148,10 +148,11 @@ def test_a_slice_from_the_picker_to_its_release_with_the_kernel_gone(lab):
 
 
 CURVES = """%%tpu --background
-import time
+import jax, time
+x = jax.device_put(jax.numpy.ones(4), jax.NamedSharding(jax.make_mesh((4,), "d"), jax.P("d")))
 for n in range(200_000): tpunb.log(step=n, loss=9 if n == 77_777 else 1 / (1 + n))
 tpunb.log(step=n + 1, loss=float("nan"))
-while True: n += 1; tpunb.log(step=n, rate=1); time.sleep(0.1)"""
+while True: n += 1; tpunb.log(step=n, rate=x.sum()); time.sleep(0.1)"""
 
 
 def watch_curves(notebook, sidebar):
@@ -192,14 +193,14 @@ def test_a_run_is_watched_and_its_session_hibernated_woken_and_deleted(lab):
         watch_curves(notebook, sidebar)
         asleep = sidebar.get_by_label("Hibernated session")
         sidebar.get_by_role("button", name="Hibernate").click()
-        expect(asleep).to_contain_text(re.compile("2x2 v5e.*night.*ago, with step = 7"))
+        expect(asleep).to_contain_text(re.compile("2x2 v5e.*night.*ago, (after|with)"))
         sidebar.locator(".tpunb-run", has_text="night").first.click()
         record = notebook.page.locator(".tpunb-lab:has(.tpunb-record)")
         expect(record).to_contain_text(
             re.compile("not finite at step 200,000.*Stopped.*Code:", re.S)
         )
         asleep.get_by_role("button", name="Wake").click()
-        expect(sidebar).to_contain_text("Loaded 3 variables: n, step, time")
+        expect(sidebar).to_contain_text("Loaded 5 variables: jax, n, step, time, x")
         assert cluster.attach("night").pull("step") == 7
         sidebar.get_by_role("button", name="Hibernate").click()
         asleep.get_by_role("button", name="Delete").click()

@@ -61,6 +61,14 @@ def test_both_ends_of_the_output_are_kept(parts):
             )
 
 
+def test_counted_points_go_on_from_the_save_after_a_resume():
+    curves = Curves()
+    curves.add(0, "loss", [(None, 1, at) for at in range(5)], 1)
+    curves.resume(2, saved_at=2.5)
+    curves.add(0, "loss", [(None, 2, 9)], 3)
+    assert curves.series["loss"].thinned(99) == ([0, 1, 2, 3], [1, 1, 1, 2])
+
+
 def test_a_stored_run_of_format_1_opens():
     archive = RunArchive(str(REPO / "tests/data/runs"))
     [run] = archive.records()

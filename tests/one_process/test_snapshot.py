@@ -111,15 +111,18 @@ def test_settings_and_a_jitted_functions_attributes_are_kept():
     async def check():
         async with lone_host() as host:
             await host.run(
-                "import jax, logging, warnings, numpy as np\n"
+                "import jax, logging.handlers, warnings, numpy as np\n"
+                "from jax import debug\nfrom tqdm.notebook import tqdm\ntqdm(range(1), disable=True)\n"
+                "logging.getLogger('a').addHandler(logging.handlers.MemoryHandler(1))\n"
+                "logging.root.addFilter(lambda record: record.msg != 'secret')\n"
                 "logging.basicConfig(level='INFO', format='> %(message)s')\n"
                 "np.set_printoptions(precision=2); warnings.filterwarnings('ignore', 'noise')\n"
                 "@jax.jit\ndef f(a):\n    'Adds one.'\n    return a + 1\nf.calls = 3"
             )
-            assert await host.restart() == {}
+            assert list(await host.restart()) == ["the MemoryHandler of the logger a"]
             said = await host.run(
                 "warnings.warn('noise'); print(np.ones(1) / 3, f.__name__, f.__doc__, f.calls, f.lower(1).compile()(1))\n"
-                "logging.info('kept')"
+                "logging.info('kept'); logging.info('secret')"
             )
             assert said == "[0.33] f Adds one. 3 2\n> kept\n"
 

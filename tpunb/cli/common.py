@@ -63,6 +63,9 @@ class Terminal:
         wanted, target = self.name and slice_name(self.name), self.target and self.connect().name
         records = [r for r in registry.all_records() if r.shape and wanted in (None, r.name)]
         records = [record for record in records if target in (None, record.target)]
+        self.last_known = (wanted or terminal_name(), target)
+        if len(records) == 1:
+            self.last_known = records[0].name, records[0].target
         found = []
         for record in [r for r in records if r.name == terminal_name()] or records:
             if isinstance(held := self.connect(record.target).attach(record.name), Slice):

@@ -49,12 +49,19 @@ def run(terminal: Terminal, words: tuple[str, ...], code: str | None, **options:
     held = terminal.held()
     hosts = parse_hosts(options["hosts"] or "all", len(held.hosts))
     show = choose_shown(options["show"], hosts, len(held.hosts))
-    if argv[1:] or argv[0] not in ("-", "-c"):
-        held.run(f"__import__('sys').argv, __file__ = {argv!r}, {argv[0]!r}")
     can_answer = not (after or terminal.as_json) and argv[0] != "-" and sys.stdin.isatty()
     watching = m.Watching(show=show, can_answer=can_answer)
     cell = held.prepare(
-        source, hosts, options["timeout"], argv[0], 1, None, options["resume"], watching, after
+        source,
+        hosts,
+        options["timeout"],
+        argv[0],
+        1,
+        None,
+        options["resume"],
+        watching,
+        after,
+        argv,
     )
     if after:
         _leave_running(terminal, held, cell)
@@ -69,7 +76,8 @@ def wait(terminal: Terminal) -> None:
     try:
         held = terminal.held()
     except ReservationError:  # as after --then
-        if not (runs := terminal.connect().runs(terminal.name)):
+        name, target = terminal.last_known
+        if not (runs := terminal.connect(target).runs(name)):
             raise
         return _report_record(terminal, runs[-1].record)
     if found := held.rejoin():

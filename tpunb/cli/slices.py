@@ -51,16 +51,19 @@ def status(cluster: str | None, as_json: bool) -> None:
 
 @click.command()
 @click.argument("name", required=False)
+@click.option("--name", "-n", "named", help="The same as NAME.")
 @click.option("--cluster", help="Needed only if you hold that name on several.")
 @click.option("--force", is_flag=True, help="Even if it is another owner's.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def release(name: str | None, cluster: str | None, force: bool, as_json: bool) -> None:
+def release(
+    name: str | None, named: str | None, cluster: str | None, force: bool, as_json: bool
+) -> None:
     """Give back your slice NAME. By default TPUNB_SLICE, or the one from `reserve`."""
     from tpunb.client.notebook.choices import release_by_name, release_on
     from tpunb.client.reserving.names import slice_name, terminal_name
     from tpunb.clusters.resolve import resolve_target
 
-    wanted = slice_name(name or settings.slice_for_commands() or terminal_name())
+    wanted = slice_name(name or named or settings.slice_for_commands() or terminal_name())
     try:
         if cluster:
             with tpunb.connect(cluster) as connected:

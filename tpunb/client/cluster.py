@@ -282,7 +282,9 @@ class Cluster:
             return self._attach_and_reserve(record, request, report)
 
         try:
-            new = move_session(held, slices * wanted.devices, reserve, request, load, report)
+            new = move_session(
+                held, slices * wanted.devices, wanted.chip.name, reserve, request, load, report
+            )
         except BaseException as error:
             if started:
                 self._abandon(record)

@@ -233,6 +233,7 @@ class Remote:
         resume: bool,
         watching: m.Watching | None = None,
         background: m.Background | None = None,
+        argv: list[str] | None = None,
     ) -> RunningCell:
         """For the magics: a cell that has yet to be sent."""
         if background and (background.then or background.keep):
@@ -242,6 +243,8 @@ class Remote:
                     "--keep and --then hibernate need a store, and this slice has none.",
                     "Run its %tpu_slice line again with --store gs://BUCKET, or a shared folder.",
                 )
+        if argv and not self._has(1):
+            self.run(f"__import__('sys').argv, __file__ = {argv!r}, {argv[0]!r}")
         if watching and watching.show:
             self._require(1, "show only some hosts")
         if (size := len(code.encode(errors="backslashreplace"))) > wire.MAX_CODE_BYTES:
@@ -266,6 +269,7 @@ class Remote:
             label=label,
             first_line=first_line,
             profile=profile,
+            argv=argv if argv and self._has(1) else [],
             background=background if background and self._has(1) else None,
             watching=watching if watching and self._has(1) else None,
         )

@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 
 
 def cost_of(shape: Shape, slices: int, status: m.Status) -> Cost:
-    known = status.spending.model_dump(exclude={"warning"}) if status.spending else {}
+    known = (
+        status.spending.model_dump(exclude={"warning", "is_price_given"}) if status.spending else {}
+    )
     emulated = any(host.emulated for host in status.hosts)
     return Cost(shape.chips * slices, status.held_s, emulated=emulated, **known)
 

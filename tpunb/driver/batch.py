@@ -187,10 +187,12 @@ async def main(plan: batch.Plan) -> None:
     holding = asyncio.create_task(job.session.run_until_ended(lambda: 1))
     code, files = await job.run(), None
     if plan.fetch and (host_count := len(job.session.kernels.hosts.by_index)):
-        files = await job_files.collect(job.session.relay, plan.fetch, host_count)
+        async with job.session.ending.keeping_files:
+            files = await job_files.collect(job.session.relay, plan.fetch, host_count)
     if (cost := job.cost()).held_s:
         print(f"tpunb: The job cost {cost}.", flush=True)
-    job.session.end_soon("the job is over")
+    if not job.session.ending.limit:  # which ends it once it is saved
+        job.session.end_soon("the job is over")
     await holding
     print(
         batch.result_line(

@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 from tpunb._util.units import plural
 from tpunb.driver.hosts.kernels import Kernels
+from tpunb.driver.hosts.pool import TICK_S
 from tpunb.driver.hosts.restart import Restarter
 from tpunb.driver.runs.kept_files import keep_files
 from tpunb.driver.runs.recording import Recording
 from tpunb.driver.saves.keeper import GIVE_UP_S
 from tpunb.driver.saves.requests import SaveRequests
-from tpunb.driver.state import Action, State
+from tpunb.driver.state import State
 from tpunb.errors import ReservationError, TpunbError
 from tpunb.protocol import messages as m
 from tpunb.protocol.saves import Why
@@ -36,11 +37,12 @@ class Ending:
         self._keeper, self._notify, self._end = saves.keeper, notify, end
         self.hibernating: asyncio.Task[None] | None = None  # for idleness
         self._closing: asyncio.Task[None] | None = None
-        self._limit = ""
-        self._keeping_files = asyncio.Lock()
+        self.limit = ""  # the one that it has reached
+        self._closed_because = ""
+        self.keeping_files = asyncio.Lock()
 
     def when_idle(self, reason: str) -> None:
-        if not (self.hibernating or self._limit):
+        if not (self.hibernating or self.limit):
             self.hibernating = asyncio.create_task(self._save_and_end(reason, "idle"))
 
     def call_off(self) -> None:
@@ -55,30 +57,32 @@ class Ending:
             await self._restarter.end_running_cell(said, gently=True)
             await self._save_and_end(reason, "hibernate")
 
-        if not self._limit:
+        if not self.limit:
             self.cancel()
-            self._limit, self._closing = reason, asyncio.create_task(close())
+            self.limit, self._closing = reason, asyncio.create_task(close())
 
     def check_open(self) -> None:
-        if self._limit:
-            raise ReservationError(f"The slice is being given back, since {self._limit}.")
+        if reason := self.limit or self._closed_because:
+            raise ReservationError(f"The slice is being given back, since {reason}.")
 
     async def after(self, recording: Recording, say: Callable[[str], None]) -> bool:
         """Puts its files in the store. Returns whether its `then` is due."""
         background, is_safe = recording.request.background or m.Background(), True
-        async with self._keeping_files:
+        async with self.keeping_files:
             for pattern in background.keep:
                 is_safe &= await self._keep(pattern, recording, say)
-        if background.then and not self._limit and (recording.outcome == "stopped" or not is_safe):
+        if background.then and not self.limit and (recording.outcome == "stopped" or not is_safe):
             say(f"--then {background.then} is called off. {_STAYS}")
             return False
         return bool(background.then)
 
-    def carry_out(self, recording: Recording) -> None:
+    def carry_out(self, recording: Recording, is_busy: Callable[[], bool]) -> None:
+        """Once nothing else is queued. A later run's `then` takes the place of an earlier one's."""
         then = recording.request.background and recording.request.background.then
         reason = f"its run {recording.id} {recording.outcome}, and --then {then} was given"
-        if not self._limit:
-            self._closing = asyncio.create_task(self._then(then == "hibernate", reason, recording))
+        if not self.limit:
+            self.cancel()
+            self._closing = asyncio.create_task(self._then(recording, reason, is_busy))
 
     def cancel(self) -> None:
         self.call_off()
@@ -98,11 +102,12 @@ class Ending:
         say(f"Kept {plural(count, 'file')} of {pattern} in {folder}.")
         return True
 
-    async def _then(self, hibernates: bool, reason: str, recording: Recording) -> None:
-        keeper, gate = self._keeper, self._kernels.gate
+    async def _then(self, recording: Recording, reason: str, is_busy: Callable[[], bool]) -> None:
+        while is_busy():
+            await asyncio.sleep(TICK_S)
+        keeper, self._closed_because = self._keeper, reason
+        hibernates = getattr(recording.request.background, "then", None) == "hibernate"
         try:
-            if gate.state in (State.READY, State.RUNNING):
-                await gate.admit(Action.CELL)  # behind the cells that are queued
             if hibernates:
                 saved = await self._saves.hibernate()
                 reason += f"; it is hibernated as the save {saved.name}" if saved else ""
@@ -111,6 +116,7 @@ class Ending:
                 await keeper.end_session()
         except TpunbError as error:
             if hibernates:
+                self._closed_because = ""
                 self._notify(f"could not hibernate after its run. {_STAYS} {error}")
                 return
         self._end(reason)
@@ -123,5 +129,5 @@ class Ending:
                 outcome = await self._saves.unattended.save_before_end("idle" if is_stuck else why)
         except Exception:  # no fault may hold the chips
             _log.exception("The last save failed unexpectedly.")
-        async with self._keeping_files:
+        async with self.keeping_files:
             self._end(reason + outcome)

@@ -16,6 +16,7 @@ _WARNING_S = 600
 class Meter:
     chips: int = 0
     price: float | None = None
+    is_price_given: bool = False
     budget: float | None = None
     max_s: float | None = None
     held_s: float = 0
@@ -24,7 +25,7 @@ class Meter:
 
     def agree(self, terms: m.Terms) -> None:
         if terms.is_price_given or self.price is None:
-            self.price = terms.price
+            self.price, self.is_price_given = terms.price, terms.is_price_given
         self.budget = self.budget if terms.budget is None else terms.budget or None
         self.max_s = self.max_s if terms.max_s is None else terms.max_s or None
 
@@ -46,6 +47,7 @@ class Meter:
         return m.Spending(
             idle_s=self.idle_s,
             price=self.price,
+            is_price_given=self.is_price_given,
             budget=self.budget,
             max_s=self.max_s,
             warning=self._warning(),

@@ -69,7 +69,7 @@ class Session:
         )
         self.keeper = self._saves.keeper
         self.meter = Meter()
-        self._ending = Ending(
+        self.ending = Ending(
             self.kernels, self._saves, self._restarter, self._notify, self.end_soon
         )
         self.runs = RunBook(
@@ -101,7 +101,7 @@ class Session:
             self.runs.tick()
             with contextlib.suppress(asyncio.TimeoutError):
                 await within(TICK_S, self._must_end.wait())
-        self._ending.cancel()
+        self.ending.cancel()
         for task in filter(None, [self._starting, *self._journaled.values()]):
             task.cancel()
         await asyncio.sleep(0)  # a hibernation starts the watchers again as it ends
@@ -149,21 +149,29 @@ class Session:
 
     async def _publish_reply(self, request: m.Request) -> m.Reply:
         reply, is_due = await self._carry_out(request), False
+        if isinstance(run := request.body, m.Run) and run.background:
+            self.runs.note_refusal(request.id, run, reply)
         if recording := self.runs.of_request(request.id):
             recording.end_as(reply)
-            is_due = await self._ending.after(recording, lambda text: self._say(request.id, text))
+            is_due = await self.ending.after(recording, lambda text: self._say(request.id, text))
             self.runs.end(request.id, recording, self.journal.next_seq)
-        if self._latest_cell and self._latest_cell.request == request.id:
-            self._latest_cell.is_running, self._latest_cell_end = False, self.journal.next_seq
-        self.journal.publish(request.id, reply)
+        self._conclude(request.id, reply)
         if recording and is_due:
-            self._ending.carry_out(recording)
+            self.ending.carry_out(recording, self._has_work)
         if isinstance(request.body, m.Reserve) and State.RESERVING in self._gate:
             self.end_soon("its reservation failed")
         if isinstance(reply, m.Saves) and getattr(request.body, "why", "") == "hibernate":
             for save in reply.saves:
                 self.end_soon(f"it was hibernated as the save {save.name}")
         return reply
+
+    def _conclude(self, request_id: str, reply: m.Reply) -> None:
+        if self._latest_cell and self._latest_cell.request == request_id:
+            self._latest_cell.is_running, self._latest_cell_end = False, self.journal.next_seq
+        self.journal.publish(request_id, reply)
+
+    def _has_work(self) -> bool:
+        return not all(task.done() for task in self._journaled.values())
 
     async def _carry_out(self, request: m.Request) -> m.Reply:
         kind = type(request.body).__name__
@@ -202,6 +210,7 @@ class Session:
             case m.ListRuns() | m.GetCurves() | m.ReadSeries():
                 return self.runs.answer(body)
             case m.ResumableRun():
+                self.ending.check_open()
                 return await self._saves.run_resumable(
                     body,
                     lambda: self._run(request_id, body),
@@ -228,6 +237,7 @@ class Session:
         return self._status()
 
     async def _reserve(self, request: m.Reserve) -> None:
+        self.ending.check_open()
         kernels = self.kernels
         logs.hide(request.env.values())
         changed = {n: value for n, value in request.env.items() if kernels.env.get(n) != value}
@@ -265,12 +275,13 @@ class Session:
             publish(m.Output(pieces=waits[-1:]))
 
         waits: list[m.Piece] = []
+        self.ending.check_open()
         self._note_use()
         if self._gate.state is State.READY:
             for project in self.kernels.packages.take_projects():
                 await self.kernels.install(project)
         await self._gate.admit(Action.CELL, say_waiting)
-        self._ending.check_open()
+        self.ending.check_open()
         if waits:
             publish(m.Output(pieces=[m.Note(text="", lasting=False)]))
         self._note_activity()
@@ -283,7 +294,9 @@ class Session:
         mark = self.kernels.recorder.begin_cell(request.label or "Cell", time.time())
         try:
             return await self._runner.run(
-                request, publish, self.runs.begin(request_id, request).add
+                request,
+                publish,
+                self.runs.begin(request_id, request, getattr(self.keeper.latest, "at", 0)).add,
             )
         finally:
             mark.end = time.time()
@@ -293,7 +306,17 @@ class Session:
         if self._runner.cell and self._running_request == request_id:
             self._runner.cell.stop("interrupt")
         elif (waiting := self._journaled.get(request_id)) and waiting.cancel():
-            self.journal.publish(request_id, m.Finished(hosts=[], stopped_by="interrupt"))
+            reply = m.Finished(hosts=[], stopped_by="interrupt")
+            if recording := self.runs.of_request(request_id):  # it was resuming, or keeping files
+                reply.hosts = recording.request.hosts or list(
+                    range(len(self.kernels.hosts.by_index))
+                )
+                if (after := recording.request.background) and (after.keep or after.then):
+                    self._say(request_id, "--keep and --then are called off.")
+                if recording.outcome == "running":
+                    recording.end_as(reply)
+                self.runs.end(request_id, recording, self.journal.next_seq)
+            self._conclude(request_id, reply)
         return m.Done()
 
     def _note_seen(self, seen: m.Seen) -> None:
@@ -323,7 +346,7 @@ class Session:
         if not (self.keeper.store and self._lease.is_idle(now)):
             self.end_soon(reason)
         else:
-            self._ending.when_idle(reason)
+            self.ending.when_idle(reason)
 
     def _keep_meter(self, now: float) -> None:
         if self._lease.held_since is None:
@@ -331,14 +354,14 @@ class Session:
         quiet_s = _QUIET_CELL_S if self._runner.cell else _QUIET_S
         self.meter.advance(now - self._lease.held_since, now - self._lease.last_activity > quiet_s)
         if reason := self.meter.expiry():
-            self._ending.at_limit(reason)
+            self.ending.at_limit(reason)
         elif warning := self.meter.news():
             self._notify(warning + " Its variables are saved first." * bool(self.keeper.store))
 
     def _note_use(self) -> None:
         """A user is back, so a hibernation that has begun is called off."""
         self._lease.last_activity, self._lease.has_warned = time.monotonic(), False
-        self._ending.call_off()
+        self.ending.call_off()
 
     def _note_activity(self) -> None:
         self.keeper.note_change()
@@ -346,9 +369,7 @@ class Session:
 
     def _note_hosts_activity(self) -> None:
         # Pickling can print or launch, and saves must not keep a slice alive.
-        if not (
-            self._ending.hibernating or (self.keeper.was_just_saving and not self._runner.cell)
-        ):
+        if not (self.ending.hibernating or (self.keeper.was_just_saving and not self._runner.cell)):
             self._note_activity()
 
     def _say(self, request_id: str, text: str) -> None:

@@ -153,6 +153,7 @@ class StartCell(Call[None]):
     first_line: int = 1
     profile: str | None = None
     has_input: bool = False
+    argv: list[str] | None = None
     xmode: str | None = None
 
 

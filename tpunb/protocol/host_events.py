@@ -55,7 +55,7 @@ class Prompt(Record):
 
 class Scalars(Record):
     cell: int
-    by_name: dict[str, list[tuple[float, float, float]]]  # each point's step, value and time
+    by_name: dict[str, list[tuple[float | None, float, float]]]  # step if given, value and time
 
 
 class Computing(Record):

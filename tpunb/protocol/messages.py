@@ -114,12 +114,13 @@ class Watching(Message):
 class Background(Message):
     """A cell that nobody waits for. It leaves a record, and these follow its end."""
 
+    source: str = ""  # for its record, where the code only starts a script
     keep: list[str] = []  # files for the store
     then: Literal["hibernate", "release"] | None = None
 
 
 class Run(Extended):
-    later = ("watching", "background")
+    later = ("watching", "background", "argv")
     type: Literal["run"] = "run"
     code: str
     hosts: list[int] | None = None
@@ -129,6 +130,7 @@ class Run(Extended):
     profile: str | None = Field(default=None, pattern=r"^\w+$")  # the name of a run to trace it as
     watching: Watching | None = None
     background: Background | None = None
+    argv: list[str] = []  # of a script, whose name comes first
 
 
 class ResumableRun(Run):
@@ -595,6 +597,7 @@ class Stacks(Message):
 class Spending(Message):
     idle_s: float
     price: float | None = None
+    is_price_given: bool = False
     budget: float | None = None
     max_s: float | None = None
     warning: str | None = None

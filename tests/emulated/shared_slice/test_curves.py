@@ -52,6 +52,7 @@ def test_donated_arrays_are_logged_whole_from_the_lowest_host_and_exported(noteb
     ("code", "said"),
     [
         ("tpunb.log(loss=x)", "loss is an array of shape (32, 8)"),
+        ("tpunb.log({'loss': 1})", "each value by name"),
         ("tpunb.log(metrics={})", "**metrics"),
         ("jax.jit(lambda v: tpunb.log(v=v))(1)", "inside jax.jit"),
     ],

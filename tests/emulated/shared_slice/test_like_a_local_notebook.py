@@ -105,6 +105,11 @@ def test_an_output_widget_takes_its_threads_text_and_no_other(notebook):
     assert cell.text == "y\n['x\\n']\n"
 
 
+def test_an_error_inside_an_output_widget_shows_from_any_host(notebook):
+    cell = notebook.run("%%tpu\nimport ipywidgets\nwith ipywidgets.Output(): 1 / (me - 2)")
+    assert "[host 2] ZeroDivisionError" in cell.stderr
+
+
 def test_a_thread_prints_under_its_own_cell_when_it_happens(notebook):
     first = notebook.start(
         "%%tpu\nimport threading\ngo = threading.Event()\ndef later():\n    go.wait()\n    for n in range(300): print(n)\n"

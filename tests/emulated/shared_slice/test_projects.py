@@ -52,6 +52,7 @@ def test_data_is_skipped_with_one_note_and_uploaded(notebook, project):
     assert digest == f"{hashlib.sha256(data).hexdigest()}  code/data.bin\n"
     assert "Uploaded 4 files" in notebook.run("%tpu_upload code --to copy").text
 
+    notebook.run("%tpu_upload code/kept.py\n%tpu_sync code --exclude kept.py")
     code.rename(project / "renamed")
     assert "the hosts keep their copy" in notebook.run("%tpu pass").stderr
     assert notebook.run("%tpu import kept; kept.n").text == "1\n"

@@ -38,6 +38,7 @@ def test_a_notebook_that_was_moved_outside_jupyter_keeps_it_and_its_copy_does_no
     shutil.copy(tmp_path / "a.ipynb", tmp_path / "copy.ipynb")
     assert open_as("copy.ipynb") != name
     (tmp_path / "a.ipynb").rename(tmp_path / "b.ipynb")
+    assert open_as("a.ipynb") != name
     assert open_as("copy.ipynb") != name == open_as("b.ipynb")
     assert open_as("a.ipynb") != name
 

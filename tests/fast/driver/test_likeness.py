@@ -9,12 +9,13 @@ from tpunb.driver.output import likeness
 from tpunb.driver.output.transcript import DisplayIds, Transcript
 from tpunb.protocol.host_events import Display
 
-TODAY = datetime.date(2026, 3, 4)
+TODAY = datetime.datetime(2026, 3, 4, 9, 0, 5)
 LOGS = [
     "2026-03-04 10:00:0{n},12{n} INFO {said}",
     "WARNING:2026-03-04 10:00:00,12{n}:jax._src.dispatch:12: {said}",
     "[10:00:0{n}] {said}",
-    "2026-03-05T10:00:0{n}.000001Z [{pid}] {said}",
+    "2026-03-04T14:30:0{n}.000001Z [{pid}] {said}",
+    "03/04/2026 10:00:0{n} - {pid} - INFO - {said}",
     "W0304 10:00:00.00000{n}  77{n} spmd_partitioner.cc:652] took 1.{n}s {said}",
     "W0000 00:00:177260000{n}.123456 77{n} hlo.cc:1] {said}",
     "INFO:absl:[process={n}][thread=MainThread] {said}",
@@ -47,7 +48,8 @@ def test_a_log_line_merges_just_when_the_users_number_is_equal(form, a, b):
         ("pid 50{n}", False),
         ("process {n}", False),
         ("2019-01-01 10:00:0{n} 3.5", False),
-        ("best lap 00:01:0{n}", False),
+        ("ETA 00:05:0{n} step 3", False),
+        ("due 2026-03-04 1{n}:00:00", False),
         ("2026-03-04 10:00:00 took 1.{n}s on process {n}", False),
     ],
 )
@@ -66,6 +68,7 @@ def html(text):
         ('<td id="T_cac5{n}_row0">1</td>', True),
         ('<use xlink:href="#mbacd7b77f{n}"/>', True),
         ("<td>{n}6da6aca-fdc2-408a-96b1-de877c940136</td>", False),
+        ("<td>ckpt_{n}6da6acafdc2408a96b1de877c940136</td>", False),
         ("<b>loss 0.{n}</b>", False),
     ],
 )
@@ -76,11 +79,11 @@ def test_displays_that_differ_in_generated_ids(form, merges):
 
 def test_linked_displays_come_from_one_host_even_if_another_was_late():
     transcript, own = Transcript([0, 1], DisplayIds()), lambda n: f'"out_{str(n) * 32}"'
-    transcript.add(1, Display("display", html(f"root {own(1)}"), None), 0)
+    transcript.add(1, Display("display", html(f"<root id={own(1)}>"), None), 0)
     shown = transcript.drain(5)
-    transcript.add(0, Display("display", html(f"root {own(0)}"), None), 6)
+    transcript.add(0, Display("display", html(f"<root id={own(0)}>"), None), 6)
     for host in (0, 1):
-        transcript.add(host, Display("display", html(f"fill {own(host)}"), None), 6)
+        transcript.add(host, Display("display", html(f"<fill id={own(host)}>"), None), 6)
     shown += [piece for piece in transcript.drain(7) if not piece.late]
     assert ["1" * 32 in piece.bundle for piece in shown] == [True, True]
     assert "0" * 32 in shown[1].variants[0]

@@ -129,3 +129,22 @@ async def test_curves_keep_the_lowest_host_and_tell_of_a_silence(held):
     await held.send(m.MakeSave(why="asked"))
     assert "No loss has come for 1 min, since step 50." in notes(held)
     assert RunArchive(f"{held.store}/ada").series(curves.run)
+
+
+@with_a_store
+async def test_then_waits_for_a_save_and_a_resumable_cell_and_the_last_then_wins(held):
+    background(held, "sleep 5", then="release")
+    held.send(m.ResumableRun(code="sleep 5; set b", background=m.Background(then="hibernate")))
+    assert "--then hibernate" in (await held.holding).reason and "b" in held.saves()[-1].variables
+
+
+@with_a_store
+async def test_a_background_cell_that_never_got_its_turn_is_recorded_and_releases_nothing(held):
+    held.run("sleep 50")
+    queued = background(held, "set b", then="release")
+    await asyncio.sleep(5)
+    held.machines[1].kernel.end("was killed")
+    await queued
+    await asyncio.sleep(9)
+    assert await held.state() == "host lost"
+    assert [run.outcome for run in records(held) if run.code == "set b"] == ["lost"]

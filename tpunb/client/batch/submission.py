@@ -89,7 +89,12 @@ class Submission:
             name=name,
             reserve=self.reserve,
             retries=self.retries,
-            steps=script_steps(self.file.name, self.arguments, self.keep is not None),
+            steps=script_steps(
+                self.file.name,
+                self.arguments,
+                self.keep is not None,
+                self.file.read_text("utf-8-sig", "replace"),
+            ),
             keep=self.keep,
             fetch=list(self.fetch),
         )

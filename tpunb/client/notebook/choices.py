@@ -97,7 +97,7 @@ def add(*shape: str, name: str | None = None, **options: Any) -> Slice:
     """Beside the default slice, which stays the default."""
     if name is None:
         raise TpunbError("--add needs a --name, for --on to call the slice by.")
-    if not (default := held_slice()) or default.name == slice_name(name):
+    if not (default := held_slice() or in_use.slice) or default.name == slice_name(name):
         return reserve(*shape, name=name, **options)
     held = cluster_in_use().reserve(*shape, name=name, **options)
     _mark_added(held, True)
@@ -169,7 +169,7 @@ def release(name: str | None, force: bool = False, driver: bool = False) -> str:
         if any(session.name == held.name for session in cluster_in_use().hibernated()):
             rest += f" It stays hibernated until: %tpu_saves --name {held.name} --delete auto"
         if others := [
-            r.name for r in own_slices(held.cluster_name) if cluster_in_use().attach(r.name)
+            r.name for r in own_slices(held.cluster_name, True) if cluster_in_use().attach(r.name)
         ]:
             rest += f" This notebook still holds {', '.join(others)}."
         return f"Released {held.name}.{total}{rest}"

@@ -17,11 +17,13 @@ from tpunb.errors import ReservationError
 _MOST_LISTED = 5
 
 
-def own_slices(target: str | None) -> list[SliceRecord]:
-    """On that cluster, or on any. Its default is first."""
+def own_slices(target: str | None, are_added: bool = False) -> list[SliceRecord]:
+    """On that cluster, or on any. The latest is first."""
     own = [r for r in records_of_this_notebook() if isinstance(r, SliceRecord) and r.shape]
-    own = [record for record in own if target in (None, record.target)]
-    return sorted(own, key=lambda record: (record.is_added, -record.notebook_since))
+    own = [
+        record for record in own if target in (None, record.target) and record.is_added == are_added
+    ]
+    return sorted(own, key=lambda record: -record.notebook_since)
 
 
 def reattach() -> Slice | None:

@@ -51,13 +51,23 @@ class LocalRecord(BaseModel):
         return {name: value for name, value in self if name.startswith("notebook")}
 
     def belongs_to(self, notebook: str) -> bool:
-        if (now := self.notebook_now()) == notebook:
-            return True
-        if not now or os.path.exists(now):
+        if not (now := self.notebook_now()):
             return False
+        if os.path.exists(now) and not self._has_left(now):
+            return now == notebook
         found, cells = describe_notebook(notebook), set(self.notebook_cells)
         is_same_file = self.notebook_inode and self.notebook_inode == found.get("notebook_inode")
-        return bool(is_same_file and (not cells or cells.intersection(found["notebook_cells"])))
+        if is_same_file and (not cells or cells.intersection(found["notebook_cells"])):
+            return True
+        return now == notebook and not os.path.exists(now)
+
+    def _has_left(self, path: str) -> bool:
+        """Whether that is a new file, and the notebook is beside it. Editors replace files too."""
+        with contextlib.suppress(OSError):
+            if os.stat(path).st_ino != self.notebook_inode:
+                beside = Path(path).parent.glob("*.ipynb")
+                return any(other.stat().st_ino == self.notebook_inode for other in beside)
+        return False
 
     def synced_folders(self) -> dict[Path, SyncedFolder]:
         from tpunb.client.transfer.sync import SyncedFolder

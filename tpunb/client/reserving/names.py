@@ -61,7 +61,7 @@ def _default_name(is_driver: bool = False) -> str:
         if is_default(record.name) and is_driver == (not record.shape):
             return record.name
     every: list[LocalRecord] = [*registry.all_records(), *records.all_records()]
-    taken = {record.name for record in every if record.notebook_now() not in (None, notebook)}
+    taken = {record.name for record in every if record.notebook and not record.belongs_to(notebook)}
 
     def candidate(salt: int) -> str:
         # The hash tells apart notebooks of one name in different folders.

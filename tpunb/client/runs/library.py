@@ -5,7 +5,9 @@ from __future__ import annotations
 import base64
 import contextlib
 import functools
+import math
 import sys
+import time
 from collections.abc import Callable, Sequence
 
 from tpunb import settings
@@ -22,6 +24,8 @@ from tpunb.protocol.runs import RunRecord
 from tpunb.store import runs_query
 from tpunb.store.runs import RunArchive, files_of
 
+_JOBS_S = 30  # as often as a driver writes a run that goes on
+
 Span = tuple[float, float] | None
 
 
@@ -33,6 +37,7 @@ class RunLibrary:
         self._held: dict[str, Remote] = {}  # by job
         self._read = functools.lru_cache(8)(self._read_ended)  # for zooming
         self._records: dict[str, RunRecord] = {}
+        self._collected_at = -math.inf
         self.problems: list[str] = []
 
     def runs(self, refresh: bool = False) -> list[Run]:
@@ -79,8 +84,12 @@ class RunLibrary:
         """A job on the head reads what ended slices left there and in their stores."""
         mine = [record for record in pending.records.all() if record.target == self._target.name]
         gone = [record for record in mine if record.job_id not in live]
-        if self._target.is_this_machine or not (gone or refresh):
+        # A submitted job has no driver to ask.
+        has_job = any(record.job_id in live - self._held.keys() for record in mine)
+        is_due = has_job and time.monotonic() > self._collected_at + _JOBS_S
+        if self._target.is_this_machine or not (gone or refresh or is_due):
             return {}
+        self._collected_at = time.monotonic()
         query = runs_query.RunsQuery(
             owners=sorted({settings.owner(), *(record.owner for record in gone)}),
             stores=sorted({record.store for record in mine if record.store}),
@@ -108,9 +117,13 @@ class RunLibrary:
             with contextlib.suppress(TpunbError):
                 return series.unpack(held.read_series(record.id))
         self._records.setdefault(record.id, record)
-        return self._read(record.id, record.ended)
+        return self._read(
+            record.id, record.ended, 0 if record.ended else time.monotonic() // _JOBS_S
+        )
 
-    def _read_ended(self, run_id: str, ended: float | None) -> dict[str, series.Series]:
+    def _read_ended(
+        self, run_id: str, ended: float | None, _period: float
+    ) -> dict[str, series.Series]:
         record = self._records[run_id]
         if data := self._here.series(record):
             return series.unpack(data)

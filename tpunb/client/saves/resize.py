@@ -16,6 +16,7 @@ from tpunb.store.meshes import check_meshes
 def move_session(
     old: Slice,
     devices: int,
+    chip: str,
     reserve: Callable[[m.Reserve], Slice],
     request: m.Reserve,
     load: m.Load,
@@ -30,7 +31,10 @@ def move_session(
     if (terms := request.terms) and (cost := old.cost()).limits:  # what is left of them goes along
         terms.budget = cost.budget and max(0.01, cost.budget - (cost.dollars or 0))
         terms.max_s = cost.max_s and max(1, cost.max_s - cost.held_s)
-        terms.price = terms.price or cost.price
+    if terms and (spending := old.status().spending):
+        keeps_price = spending.is_price_given and chip == old.shape.chip.name
+        if keeps_price or (terms.budget and not terms.price):
+            terms.price, terms.is_price_given = spending.price, spending.is_price_given
     env, idle_s = old.ask(m.GetEnv(), ANSWER_S), old.status().idle_limit_s
     new = reserve(request.model_copy(update={"env": env, "idle_s": idle_s}))
     try:

@@ -72,6 +72,7 @@ class Cell:
         )
         watching = request.watching or Watching()
         start.has_input, start.xmode = watching.can_answer, watching.xmode
+        start.argv = request.argv
         self._hosts.start_cell(self.indices, start)
         timeout_at = time.monotonic() + (request.timeout_s or math.inf)
         while True:

@@ -72,8 +72,13 @@ class Packages:
     ) -> list[str]:
         if not pins:
             return []
+        signed = pins  # pip's report leaves out the credentials that an address was typed with
+        for scheme, who, where in re.findall(
+            r"(\w+://)([^/\s]+@)([^/\s]+/)", " ".join(request.requirements)
+        ):
+            signed = [pin.replace(scheme + where, scheme + who + where) for pin in signed]
         self._on_stage("Installing on every host", ", ".join(map(_without_hash, pins))[:200])
-        await self._hosts.ask(calls.StagePackages(request.sources, pins, env))
+        await self._hosts.ask(calls.StagePackages(request.sources, signed, env))
         return (await self._hosts.ask(calls.CommitPackages()))[0]
 
 

@@ -26,6 +26,7 @@ class CellOutput:
         self._hidden_hosts = pids.keys() - set(show or pids)
         self._shown = Transcript(pids.keys() - self._hidden_hosts, ids, pids)
         self._hidden = Transcript(self._hidden_hosts, ids, pids) if self._hidden_hosts else None
+        self._in_traceback: set[int] = set()
         self._hidden_room = {"text": MAX_TEXT_CHARS, "display": MAX_DISPLAY_BYTES}
 
     def add(self, host: int, event: events.Output, now: float) -> None:
@@ -37,7 +38,7 @@ class CellOutput:
     def drain(self, now: float) -> list[Piece]:
         pieces, kept = self._shown.drain(now), list[Piece]()
         for piece in self._hidden.drain(now) if self._hidden else ():
-            if isinstance(piece, Text) and piece.stream == "stderr" and _ERROR.search(piece.text):
+            if isinstance(piece, Text) and piece.stream == "stderr" and self._is_error(piece):
                 pieces.append(piece)
             elif isinstance(piece, Text | Display):
                 size = len(piece.text if isinstance(piece, Text) else piece.bundle)
@@ -52,6 +53,16 @@ class CellOutput:
         notes = self._shown.closing_notes() + self.limit.closing_notes()
         self._shown, self._hidden = self._shown.sequel(), self._hidden and self._hidden.sequel()
         return notes
+
+    def _is_error(self, piece: Text) -> bool:
+        """A traceback goes on until its first line that is not indented."""
+        was_open = not self._in_traceback.isdisjoint(piece.hosts)
+        is_error = was_open or bool(_ERROR.search(piece.text))
+        is_open = is_error and re.search(r"^(\s|Traceback|Exception in).*\n?\Z", piece.text, re.M)
+        (self._in_traceback.update if is_open else self._in_traceback.difference_update)(
+            piece.hosts
+        )
+        return is_error
 
     def _transcript_of(self, host: int) -> Transcript:
         return self._hidden if self._hidden and host in self._hidden_hosts else self._shown

@@ -173,7 +173,7 @@ class Transcript:
             self._close_lines(host, ended)
 
     def _add_line(self, host: int, stream: Stream, line: str, now: float) -> None:
-        alike = likeness.of_line(line, host, self._pids.get(host, 0), datetime.date.today())
+        alike = likeness.of_line(line, host, self._pids.get(host, 0), datetime.datetime.now())
         self._merger.add(host, (stream, alike), line, now)
 
     def _add_display(

@@ -50,28 +50,37 @@ class RunBook:
         self._written_at = time.monotonic()
         kernels.on_scalars, kernels.step_rate = self._take_scalars, self._step_rate
 
-    def begin(self, request_id: str, request: m.Run) -> Recording:
-        """Call it just before each start of the cell."""
-        hosts = self._kernels.hosts
-        if self._latest and self._latest[0] == request_id:
-            self._latest[1].curves.resume(time.monotonic())
+    def begin(self, request_id: str, request: m.Run, saved_at: float) -> Recording:
+        """Call it just before each start of the cell. `saved_at` is the newest save's time."""
+        if recording := self.of_request(request_id):
+            recording.curves.resume(time.monotonic(), saved_at)
         else:
-            slices = 1 + max(host.info.slice_index for host in hosts.by_index)
-            record = RunRecord(
-                id=new_run_id(),
-                session=self._session,
-                job_id=self.job_id,
-                shape=format_slices(hosts.actors.shape, slices),
-                label=request.label or "Cell",
-                started=time.time(),
-            )
-            self._latest = request_id, Recording(record, request, len(hosts.by_index))
-            if request.background:
-                self._keep(self._latest[1])
-        self._by_cell[self._kernels.runner.next_number] = self._latest
+            recording = self._new(request)
+        self._latest = self._by_cell[self._kernels.runner.next_number] = request_id, recording
         if len(self._by_cell) > 100:
             del self._by_cell[next(iter(self._by_cell))]
-        return self._latest[1]
+        if request.background:
+            self._keep(recording)
+        return recording
+
+    def note_refusal(self, request_id: str, request: m.Run, reply: m.Reply) -> None:
+        """A background cell that never got its turn leaves a record too."""
+        if not self.of_request(request_id) and self._kernels.hosts.by_index:
+            (recording := self._new(request)).end_as(reply)
+            self._keep(recording)
+
+    def _new(self, request: m.Run) -> Recording:
+        hosts = self._kernels.hosts
+        slices = 1 + max(host.info.slice_index for host in hosts.by_index)
+        record = RunRecord(
+            id=new_run_id(),
+            session=self._session,
+            job_id=self.job_id,
+            shape=format_slices(hosts.actors.shape, slices),
+            label=request.label or "Cell",
+            started=time.time(),
+        )
+        return Recording(record, request, len(hosts.by_index))
 
     def of_request(self, request_id: str) -> Recording | None:
         return next((own for r, own in reversed(self._by_cell.values()) if r == request_id), None)

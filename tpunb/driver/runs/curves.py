@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from typing import Any
 
 from tpunb._util.units import format_duration
 from tpunb.protocol.runs import Latest
@@ -20,12 +21,10 @@ class Curves:
         self.alerts: dict[str, str] = {}  # by what each is about
         self._hosts: dict[str, int] = {}
         self._resumed: set[str] = set()
-        self._heard_at = 0.0
+        self._heard_at = self._saved_at = 0.0
         self._longest_gap_s = 0.0
 
-    def add(
-        self, host: int, name: str, points: list[tuple[float, float, float]], now: float
-    ) -> bool:
+    def add(self, host: int, name: str, points: list[tuple[Any, float, float]], now: float) -> bool:
         """False if this host need not send that name."""
         if host > self._hosts.get(name, host):
             return False
@@ -40,7 +39,12 @@ class Curves:
         series = self.series[name]
         if name in self._resumed:
             self._resumed.remove(name)
-            series.rewind(points[0][0])
+            is_counted = points[0][0] is None
+            series.rewind(
+                bisect.bisect(series.times, self._saved_at) if is_counted else points[0][0]
+            )
+        count = len(series.steps)
+        points = [(n if p[0] is None else p[0], p[1], p[2]) for n, p in enumerate(points, count)]
         for column, new in zip(series.columns, zip(*points, strict=True), strict=True):
             column.extend(new)
         if bad := next((point for point in points if not math.isfinite(point[1])), None):
@@ -50,8 +54,9 @@ class Curves:
         self._heard_at = now
         return True
 
-    def resume(self, now: float) -> None:
+    def resume(self, now: float, saved_at: float = 0) -> None:
         """The cell runs again from a save."""
+        self._saved_at = saved_at
         self._resumed, self._heard_at = set(self.series), self._heard_at and now
 
     def watch(self, now: float) -> None:

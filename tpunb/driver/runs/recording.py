@@ -61,7 +61,7 @@ class Recording:
             elif isinstance(piece, m.Text | m.Display) and not piece.late:
                 label = host_label(piece.hosts, self._host_count)
                 if text := piece.text if isinstance(piece, m.Text) else _text_of(piece):
-                    self._output.add(label_lines(text, label))
+                    self._output.add(label_lines(logs.without_secrets(text), label))
             self.has_changed = True
 
     def end(self, outcome: Outcome, error: str = "") -> None:
@@ -91,7 +91,10 @@ class Recording:
         return self._record.brief().model_copy(update=now)
 
     def whole(self, store: str | None) -> RunRecord:
-        code, error = str(BothEnds(self.request.code)), self._record.error
+        code, error = (
+            str(BothEnds(getattr(self.request.background, "source", "") or self.request.code)),
+            self._record.error,
+        )
         texts = {"code": code, "output": str(self._output), "error": error}
         return self.brief().model_copy(update={**texts, "store": store})
 

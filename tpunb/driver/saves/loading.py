@@ -8,6 +8,7 @@ from tpunb._util.units import plural
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.snapshot import first_reasons
 from tpunb.errors import SaveError, TpunbError
+from tpunb.protocol import WORK_FOLDER
 from tpunb.protocol import messages as m
 from tpunb.protocol import save_calls as calls
 from tpunb.protocol.saves import Save
@@ -32,9 +33,8 @@ class Loading:
         await self._hosts.ask(calls.RestoreFiles(self._folder, save))
         pending = []
         if not set(save.packages) <= set(kernels.packages.as_one().requirements):
-            request = m.Install(requirements=save.packages, sources=save.package_sources)
             try:
-                pending += (await kernels.install_now(request)).stale
+                pending += await self._install()
             except TpunbError as error:
                 remedy = (
                     "An index with a password is not saved. Install from it with %tpu_pip first."
@@ -48,6 +48,25 @@ class Loading:
                 for host in range(len(self._hosts.by_index)):
                     kernels.settings.note(host, name, value)
         return pending
+
+    async def _install(self) -> list[str]:
+        """An uploaded wheel is not in the save, and its absence must not cost the variables."""
+
+        async def install(pins: list[str]) -> list[str]:
+            request = m.Install(requirements=pins, sources=self._save.package_sources)
+            return (await self._kernels.install_now(request)).stale if pins else []
+
+        pins = self._save.packages
+        try:
+            return await install(pins)
+        except TpunbError:
+            if not (local := [pin for pin in pins if WORK_FOLDER in pin]):
+                raise
+        names = ", ".join(pin.partition(" ")[0] for pin in local)
+        self.remarks.append(
+            f"Its local packages were not installed: {names}. Add them with %tpu_pip."
+        )
+        return await install([pin for pin in pins if pin not in local])
 
     async def load(
         self, pending: list[str], sources: list[tuple[str, int]] | None = None

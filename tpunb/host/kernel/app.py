@@ -97,6 +97,8 @@ class HostKernel(IPythonKernel):
         """Not through Jupyter's shell channel, whose messages would double a short cell's time."""
         self.shell.interrupts.install()  # an earlier cell may have replaced the handler
         self.shell.begin_cell(cell.label, cell.first_line, cell.xmode)
+        if cell.argv:
+            sys.argv, self.shell.user_ns["__file__"] = cell.argv, cell.argv[0]
         self.prompts.begin_cell(cell.has_input)
         origin.set(own := Origin(cell.number))
         self.context.run(origin.set, own)

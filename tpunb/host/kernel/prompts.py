@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import getpass
+import importlib
 import queue
 import sys
 import threading
@@ -44,7 +45,10 @@ class Prompts:
         def replace(_module: Any, value: Any) -> None:
             vars(debug)["breakpoint"] = value
 
-        watched = {"breakpoint": property(look_up, replace)}
+        watched = {
+            "breakpoint": property(look_up, replace),
+            "__reduce__": lambda _: (importlib.import_module, ("jax.debug",)),
+        }
         debug.__class__ = type("module", (types.ModuleType,), watched)
 
     def begin_cell(self, has_input: bool) -> None:

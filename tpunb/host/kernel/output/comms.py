@@ -38,7 +38,7 @@ class Comms:
             key = f"{self._cell} {model} {self._made[model]}"
             self._ids[key] = content["comm_id"]
             if model == "OutputModel":
-                output_widgets.adopt()
+                output_widgets.adopt(self.is_shown)
         if self.is_shown:
             text = json.dumps({**content, "metadata": metadata}, default=json_default)
             self._outbox.send_past_capture(Comm(kind, key, text, list(map(bytes, buffers or []))))

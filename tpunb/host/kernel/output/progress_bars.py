@@ -43,6 +43,8 @@ def _notebook_flavour(plain: Any) -> Any:
         """Text, which any host can draw and a saved notebook keeps, until its widget is wanted."""
 
         def __init__(self, *arguments: Any, display: bool = True, **options: Any) -> None:
+            if isinstance(options.get("ncols"), str):  # a width in CSS
+                del options["ncols"]
             super().__init__(*arguments, **options)
             if not display and importlib.util.find_spec("ipywidgets"):
                 self._widget = self._make_widget()
@@ -97,6 +99,8 @@ def capture_tqdm(outbox: Outbox) -> None:
     def trange(*arguments: int, **options: Any) -> Any:
         return bar(range(*arguments), **options)
 
+    for name, member in (("tqdm", bar), ("trange", trange)):  # so that they pickle by name
+        member.__module__, member.__name__, member.__qualname__ = "tqdm.notebook", name, name
     for flavour in ("notebook", "autonotebook"):
         module = types.ModuleType(f"tqdm.{flavour}")
         module.__dict__.update(tqdm=bar, tqdm_notebook=bar, trange=trange, tnrange=trange)

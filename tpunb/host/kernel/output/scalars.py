@@ -31,18 +31,21 @@ class ScalarLog:
         self._queue: collections.deque[tuple[int, float, list[str], list[Any]]] = (
             collections.deque()
         )
-        self._counts: collections.Counter[str] = collections.Counter()
         self._muted: tuple[int, set[str]] = (0, set())
         self._copiers: dict[Any, Any] = {}
         self._sending = threading.Lock()
         self._sender: threading.Thread | None = None
-        self._cell = 0
 
     @property
     def is_empty(self) -> bool:
         return not self._queue
 
     def add(self, step: Any, by_name: dict[str, Any]) -> None:
+        if not by_name and step is not None:
+            raise TpunbError(
+                "tpunb.log takes each value by name.",
+                "Write tpunb.log(step=step, loss=loss), and give a dict as **metrics.",
+            )
         cell, (muted_cell, muted) = origin.get().cell, self._muted
         names = [name for name in by_name if cell != muted_cell or name not in muted]
         if not names:
@@ -95,26 +98,22 @@ class ScalarLog:
 
     def _send_ready(self) -> int:
         with self._sending:
-            by_cell: dict[int, dict[str, list[tuple[float, float, float]]]] = {}
+            by_cell: dict[int, dict[str, list[tuple[float | None, float, float]]]] = {}
             taken = 0
             while (
                 self._queue and taken < _MOST_IN_AN_EVENT and all(map(_is_ready, self._queue[0][3]))
             ):
                 cell, at, names, (*values, step) = self._queue.popleft()
                 taken += 1
-                if cell > self._cell:
-                    self._cell = cell
-                    self._counts.clear()
                 for name, value in zip(names, values, strict=True):
                     try:
                         point = (
-                            self._counts[name] if step is None else _read(step),
+                            None if step is None else _read(step),
                             _read(value),
                             at,
                         )
                     except Exception:  # its step failed, which the cell is told by JAX
                         continue
-                    self._counts[name] += 1
                     by_cell.setdefault(cell, {}).setdefault(name[:_LONGEST_NAME], []).append(point)
             for cell, by_name in by_cell.items():
                 self._outbox.send_past_capture(Scalars(cell, by_name))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import logging.handlers
 import pickle
 import sys
 import warnings
@@ -13,7 +14,12 @@ from typing import Any
 import numpy as np
 from ray import cloudpickle
 
-_STANDARD_HANDLERS = (logging.StreamHandler, logging.FileHandler)
+# With the attributes that each takes after its file's name.
+_FILE_HANDLERS: dict[type, tuple[str, ...]] = {
+    logging.FileHandler: ("encoding",),
+    logging.handlers.WatchedFileHandler: ("encoding",),
+    logging.handlers.RotatingFileHandler: ("encoding", "maxBytes", "backupCount"),
+}
 
 
 class LibrarySettings:
@@ -65,18 +71,37 @@ class LibrarySettings:
         kernel = self._shell.kernel
         kernel.io_loop.add_callback(kernel.context.run, write)
 
+    def losses(self) -> dict[str, str]:
+        """What cells have added to logging that cannot be kept, named as if it were a variable."""
+        lost = {}
+        for logger in _loggers():
+            added = [h for h in logger.handlers if h not in self._handlers]
+            # A library adds its own again when it is imported.
+            own = [
+                h
+                for h in added
+                if type(h).__module__ in ("logging", "logging.handlers", "__main__")
+            ]
+            parts: list[Any] = [
+                h for h in own if not _is_kept(h) and type(h) is not logging.NullHandler
+            ]
+            for part in parts + [f for f in logger.filters if not _pickles(f)]:
+                lost[f"the {type(part).__name__} of the logger {logger.name}"] = "add it again"
+        return lost
+
     def _read_logging(self) -> list[Any]:
         found = []
         for logger in _loggers():
             own = [h for h in logger.handlers if h not in self._handlers]
-            handlers = [
-                (where, handler.level, handler.formatter)
-                for handler in own
-                if type(handler) in _STANDARD_HANDLERS and (where := _destination(handler))
-            ]
+            handlers = [_describe(handler) for handler in own if _is_kept(handler)]
             state = (logger.level, logger.propagate)
-            if handlers or state != self._levels.get(logger.name, (logging.NOTSET, True)):
-                found.append((logger.name, *state, handlers))
+            filters = list(filter(_pickles, logger.filters))
+            if (
+                handlers
+                or filters
+                or state != self._levels.get(logger.name, (logging.NOTSET, True))
+            ):
+                found.append((logger.name, *state, filters, handlers))
         return found
 
 
@@ -90,25 +115,37 @@ def _destination(handler: Any) -> str | None:
     return getattr(handler, "baseFilename", None) or getattr(handler.stream, "kind", None)
 
 
+def _pickles(value: Any) -> bool:
+    with contextlib.suppress(Exception):
+        return bool(cloudpickle.dumps(value))
+    return False
+
+
+def _describe(handler: Any) -> tuple[Any, ...]:
+    options = {name: getattr(handler, name) for name in _FILE_HANDLERS.get(type(handler), ())}
+    settings = handler.level, handler.formatter, handler.filters
+    return type(handler), _destination(handler), options, *settings
+
+
+def _is_kept(handler: Any) -> bool:
+    is_standard = type(handler) in (logging.StreamHandler, *_FILE_HANDLERS)
+    return is_standard and bool(_destination(handler)) and _pickles(_describe(handler))
+
+
 def _write_logging(loggers: list[Any]) -> None:
-    for name, level, propagates, handlers in loggers:
+    for name, level, propagates, filters, handlers in loggers:
         logger = logging.getLogger(None if name == "root" else name)
         logger.setLevel(level)
-        logger.propagate = propagates
-        present = [_destination(h) for h in logger.handlers if type(h) in _STANDARD_HANDLERS]
-        for where, own_level, formatter in handlers:
-            if where in present:  # a library has added it again, or this is a second load
-                continue
-            with contextlib.suppress(OSError):
-                is_stream = where in ("stdout", "stderr")
-                handler = (
-                    logging.StreamHandler(getattr(sys, where))
-                    if is_stream
-                    else logging.FileHandler(where)
-                )
-                handler.setLevel(own_level)
-                handler.setFormatter(formatter)
-                logger.addHandler(handler)
+        logger.propagate, logger.filters = propagates, logger.filters or filters
+        present = [_destination(handler) for handler in logger.handlers if _is_kept(handler)]
+        for kind, where, options, *settings in handlers:
+            if where not in present:  # a library may have added it again, or an earlier load
+                with contextlib.suppress(OSError):
+                    handler = kind(
+                        where if kind in _FILE_HANDLERS else getattr(sys, where), **options
+                    )
+                    handler.level, handler.formatter, handler.filters = settings
+                    logger.addHandler(handler)
 
 
 def _write_warnings(filters: list[Any]) -> None:

@@ -24,7 +24,7 @@ class ProcessState:
         self._origins = shell.compile.origins
         self._config, self._environ = dict(jax.config.values), dict(os.environ)
         self._path, self._modules = list(sys.path), set(sys.modules)
-        self._libraries = LibrarySettings(shell)
+        self.libraries = LibrarySettings(shell)
 
     def capture(self, variables: dict[str, Any]) -> dict[str, Any]:
         """What cells have changed."""
@@ -44,7 +44,7 @@ class ProcessState:
                 if name not in self._modules and name.partition(".")[0] in packages
             ],
             "random": (random.getstate(), np.random.get_state()),
-            "libraries": self._libraries.capture(),
+            "libraries": self.libraries.capture(),
             "origins": dict(self._origins),
             "sources": {name: linecache.cache.get(name) for name in list(self._origins)},
         }
@@ -62,7 +62,7 @@ class ProcessState:
         for name in saved["modules"]:
             with contextlib.suppress(Exception):  # the variable that needs it reports why
                 importlib.import_module(name)
-        self._libraries.restore(saved.get("libraries", {}))
+        self.libraries.restore(saved.get("libraries", {}))
         self._origins.update(saved["origins"])
         linecache.cache.update({name: lines for name, lines in saved["sources"].items() if lines})
 

@@ -60,7 +60,7 @@ class VariableSnapshot:
 
     def survey(self, call: calls.SurveyVariables) -> dict[str, str | None]:
         self._surveyed = self._shell.variables()
-        return self.find_reasons(
+        return self.process_state.libraries.losses() | self.find_reasons(
             self._surveyed, call, lambda _, value, check: pickling.dumps(value, self.side, check)
         )
 

@@ -38,13 +38,16 @@ class Files:
         source, import_root, digests, sent = msgpack.unpackb(header)
         work, before = self._workspace.work, self._workspace.synced().get(source, {})
         known = before.get("digests", {})
-        for name in known.keys() - digests.keys():
+        uploaded = before.get("uploaded", [])
+        for name in known.keys() - digests.keys() - set(uploaded):
             self._change(work / name, None)
         for name, data in zip(sent, contents, strict=True):
             if known.get(name) != digests[name] or not (work / name).exists():
                 self._change(work / name, data)
                 (work / name).chmod(0o755 if digests[name].endswith("x") else 0o644)
-        self._workspace.note_synced(source, {"import_root": import_root, "digests": digests})
+        self._workspace.note_synced(
+            source, {"import_root": import_root, "digests": digests, "uploaded": uploaded}
+        )
         self._workspace.extend_path()
 
     def expect_upload(self, call: calls.ExpectUpload) -> int:
@@ -85,6 +88,11 @@ class Files:
                     )
                 path.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(f"{staging.name}/{number}", path)
+        # A sync that now leaves these out must not delete them.
+        uploaded = set(map(os.fsdecode, names))
+        for source, state in self._workspace.synced().items():
+            both = {*uploaded.intersection(state.get("digests", ())), *state.get("uploaded", ())}
+            self._workspace.note_synced(source, {**state, "uploaded": sorted(both)})
 
     def open(self, call: calls.OpenFiles) -> bytes | None:
         pattern = os.path.expandvars(os.path.expanduser(call.pattern))
