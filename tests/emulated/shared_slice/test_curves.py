@@ -48,6 +48,17 @@ def test_donated_arrays_are_logged_whole_from_the_lowest_host_and_exported(noteb
     assert [v.simple_value for e in events for v in e.summary.value if v.tag == "loss"] == [4, 2, 1]
 
 
+def test_a_long_loop_loses_no_point_whether_or_not_it_donates(notebook):
+    notebook.run(
+        "%%tpu\nadd = jax.jit(lambda a, x: (a + 1, x.sum() + a), donate_argnums=0)\na = jax.numpy.zeros(())\n"
+        "for _ in range(60): a, total = add(a, x); tpunb.log(step=a, total=total)"
+    )
+    total = last_run()[1]["total"]
+    assert list(total.steps) == list(range(1, 61)) and list(total.values) == list(
+        range(32640, 32700)
+    )
+
+
 @pytest.mark.parametrize(
     ("code", "said"),
     [

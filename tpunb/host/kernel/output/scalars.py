@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import math
 import numbers
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,21 @@ from tpunb.errors import TpunbError
 from tpunb.host.kernel.output.origins import origin
 from tpunb.host.kernel.output.outbox import Outbox
 from tpunb.protocol import host_calls as calls
-from tpunb.protocol.host_events import Scalars
+from tpunb.protocol.host_events import Note, Scalars
 
 _PERIOD_S = 0.2
 _MOST_IN_AN_EVENT = 20_000
 _LONGEST_NAME = 200
+_TRUSTED_AFTER = 16
 _PLAIN = (float, int, bool)
+
+
+@dataclass(slots=True)
+class _Seen:
+    cell: int
+    aval: Any
+    last: Any
+    survivals: float = 0
 
 
 class ScalarLog:
@@ -32,7 +43,9 @@ class ScalarLog:
             collections.deque()
         )
         self._muted: tuple[int, set[str]] = (0, set())
+        self._seen: dict[str, _Seen] = {}
         self._copiers: dict[Any, Any] = {}
+        self._skipped: set[str] = set()
         self._sending = threading.Lock()
         self._sender: threading.Thread | None = None
 
@@ -54,7 +67,10 @@ class ScalarLog:
         for number, value in enumerate(values):
             if type(value) in _PLAIN or (value is None and number == len(names)):
                 continue
-            values[number] = _one_number((*names, "step")[number], value)
+            name = names[number] if number < len(names) else "step"
+            if self._is_never_donated(cell, name, value):
+                continue
+            values[number] = _one_number(name, value)
             if type(values[number]) is not float:
                 on_device.append(number)
         if on_device:
@@ -80,6 +96,27 @@ class ScalarLog:
                 time.sleep(0.005)
         with self._sending:  # the sender may hold the last of them
             pass
+
+    def _is_never_donated(self, cell: int, name: str, value: Any) -> bool:
+        """Then it needs no copy, which costs many times more than the rest of a call.
+
+        A loop donates the same things at each step, so a name's first few arrays tell.
+        """
+        if type(value).__name__ != "ArrayImpl":
+            return False
+        seen = self._seen.get(name)
+        if (
+            seen is None
+            or seen.cell != cell
+            or (seen.aval is not value.aval and seen.aval != value.aval)
+        ):
+            if value.size == 1 and value.dtype.kind != "c":
+                self._seen[name] = _Seen(cell, value.aval, value)
+            return False
+        if seen.last.is_deleted():
+            seen.survivals = -math.inf
+        seen.last, seen.survivals = value, seen.survivals + 1
+        return seen.survivals > _TRUSTED_AFTER
 
     def _copy(self, arrays: list[Any]) -> Any:
         """The next step may donate them. This queues behind the step that makes them."""
@@ -112,7 +149,10 @@ class ScalarLog:
                             _read(value),
                             at,
                         )
-                    except Exception:  # its step failed, which the cell is told by JAX
+                    except Exception:  # its step failed, or it was donated after all
+                        if name not in self._skipped:
+                            self._skipped.add(name)
+                            self._outbox.send(Note(f"A point of {name} could not be read."))
                         continue
                     by_cell.setdefault(cell, {}).setdefault(name[:_LONGEST_NAME], []).append(point)
             for cell, by_name in by_cell.items():
@@ -164,4 +204,4 @@ def _is_ready(value: Any) -> bool:
 
 
 def _read(value: Any) -> float:
-    return float(value if type(value) in _PLAIN else np.asarray(value).item())
+    return float(value if type(value) in _PLAIN else np.asarray(value.addressable_data(0)).item())
