@@ -109,5 +109,10 @@ tpunb.connect("{oldest.url}").reserve("4x4 v6e", name="old").run("kept = 7")"""
             with pytest.raises(tpunb.SaveError, match="reserved by an earlier tpunb"):
                 held.hibernate()
             assert held.metrics() and held.start("kept").wait().hosts[3].value == "7"
+            held.extend("1h")
+            with pytest.raises(tpunb.TpunbError, match="reserved by an earlier tpunb"):
+                held.start("pass", then="release")
+            assert held.cost().idle_s is None and cluster.runs("old") == []
+            assert tpunb_command("run", "--name", "old", "-c", "kept").stdout == "7\n"
             assert "The driver gave no log" in tpunb_command("logs", "old").stdout
     assert eventually(lambda: not oldest.groups())

@@ -7,8 +7,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from tpunb._util.units import format_slices, parse_duration
+from tpunb.client.attachment import ANSWER_S
 from tpunb.client.checks import check_variables
-from tpunb.client.remote import ANSWER_S
 from tpunb.client.reserving.options import Duration
 from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.reserving.scaling import watch_growth

@@ -34,7 +34,7 @@ class Ending:
         end: Callable[[str], None],
     ) -> None:
         self._kernels, self._saves, self._restarter = kernels, saves, restarter
-        self._keeper, self._notify, self._end = saves.keeper, notify, end
+        self._keeper, self._notify, self.at_once = saves.keeper, notify, end
         self.hibernating: asyncio.Task[None] | None = None  # for idleness
         self._closing: asyncio.Task[None] | None = None
         self.limit = ""  # the one that it has reached
@@ -119,7 +119,7 @@ class Ending:
                 self._closed_because = ""
                 self._notify(f"could not hibernate after its run. {_STAYS} {error}")
                 return
-        self._end(reason)
+        self.at_once(reason)
 
     async def _save_and_end(self, reason: str, why: Why) -> None:
         outcome = ", and could not be saved" * bool(self._keeper.store)
@@ -130,4 +130,4 @@ class Ending:
         except Exception:  # no fault may hold the chips
             _log.exception("The last save failed unexpectedly.")
         async with self.keeping_files:
-            self._end(reason + outcome)
+            self.at_once(reason + outcome)

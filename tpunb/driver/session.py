@@ -16,11 +16,11 @@ from tpunb.driver.hosts.pool import TICK_S, Actors
 from tpunb.driver.hosts.restart import Restarter
 from tpunb.driver.journal import Journal
 from tpunb.driver.lease import Lease
-from tpunb.driver.meter import Meter
 from tpunb.driver.runs.book import RunBook
 from tpunb.driver.saves.requests import SaveRequest, SaveRequests
 from tpunb.driver.side_requests import SideRequests
 from tpunb.driver.state import Action, Event, State
+from tpunb.driver.upkeep import Upkeep
 from tpunb.errors import ClusterError, TpunbError
 from tpunb.protocol import messages as m
 from tpunb.protocol import wire
@@ -43,7 +43,6 @@ _JOURNALED = (
 )
 _ANSWERED_ONCE = (m.Interrupt, m.Extend, m.CommInput, m.Debug, m.CommitPush, m.ListSaves)
 _POLLS = (m.GetStatus, m.GetMetrics, m.GetCurves, m.ListRuns)
-_QUIET_CELL_S, _QUIET_S = 60, 1  # after which time counts as idle, in a cell and outside one
 _RELEASED = "it was released"
 _AWAITED = {
     State.RESTARTING: "a restart",
@@ -61,17 +60,22 @@ class Session:
         self._log_lines = logs.RecentLines("tpunb.driver")
         self._lease = Lease(last_client=time.monotonic())
         self.kernels = Kernels(
-            actors, owner, self._on_stage, self._note_hosts_activity, self._announce
+            actors,
+            owner,
+            self._on_stage,
+            lambda: self._upkeep.note_hosts_activity(),
+            self._announce,
         )
         self._restarter = Restarter(self.kernels)
         self._saves = SaveRequests(
             self.kernels, self._restarter, self._lease, (owner, name), self._notify
         )
         self.keeper = self._saves.keeper
-        self.meter = Meter()
         self.ending = Ending(
             self.kernels, self._saves, self._restarter, self._notify, self.end_soon
         )
+        self._upkeep = Upkeep(self.kernels, self._saves, self._lease, self.ending, self._notify)
+        self.meter = self._upkeep.meter
         self.runs = RunBook(
             self.kernels,
             name,
@@ -79,7 +83,7 @@ class Session:
             self.journal.publish,
         )
         self.keeper.after_save = self.runs.store_now
-        self._side_requests = SideRequests(self.kernels, self._note_activity, self._notify)
+        self._side_requests = SideRequests(self.kernels, self._upkeep.note_activity, self._notify)
         self.relay = self._side_requests.relay
         self._gate, self._runner = self.kernels.gate, self.kernels.runner
         self._starting: asyncio.Task[None] | None = None
@@ -96,7 +100,7 @@ class Session:
     async def run_until_ended(self, count_clients: Callable[[], int]) -> m.Ended:
         self._count_clients = count_clients
         while not self._end_reason:
-            self._keep_lease()
+            self._upkeep.tick(bool(self._count_clients()))
             self.kernels.tick()
             self.runs.tick()
             with contextlib.suppress(asyncio.TimeoutError):
@@ -197,12 +201,12 @@ class Session:
                 return self._interrupt(body.request)
             case m.Respond():
                 if self._runner.cell and self._running_request == body.request:
-                    self._note_activity()
+                    self._upkeep.note_activity()
                     self._runner.cell.respond(body)
                 return m.Done()
             case m.Extend():
                 self._lease.extend(body.by_s)
-                self._note_use()
+                self._upkeep.note_use()
             case m.GetStatus():
                 pass
             case m.GetMetrics():
@@ -230,7 +234,7 @@ class Session:
             case _ if isinstance(body, SaveRequest):
                 self._stage = None
                 if isinstance(body, m.EndSession):
-                    self._note_use()
+                    self._upkeep.note_use()
                 return await self._saves.carry_out(body, self._status)
             case _:
                 return await self._side_requests.carry_out(body)
@@ -254,11 +258,13 @@ class Session:
             self._starting = asyncio.create_task(kernels.start(request.install))
             changed = {}
         await asyncio.shield(self._starting)
-        self._note_activity()
+        self._upkeep.note_activity()
         self._lease.held_since = self._lease.held_since or time.monotonic()
         self.meter.chips = sum(len(host.info.chip_coords) for host in kernels.hosts.by_index)
         self._gate.apply(Event.RESERVED)
-        self._keep_lease()  # or a client that detaches at once would count as away
+        self._upkeep.tick(
+            bool(self._count_clients())
+        )  # or a client that detaches at once would count as away
         if changed:
             await kernels.set_env(changed)
         if request.install and not kernels.packages.has(request.install):
@@ -276,7 +282,7 @@ class Session:
 
         waits: list[m.Piece] = []
         self.ending.check_open()
-        self._note_use()
+        self._upkeep.note_use()
         if self._gate.state is State.READY:
             for project in self.kernels.packages.take_projects():
                 await self.kernels.install(project)
@@ -284,7 +290,7 @@ class Session:
         self.ending.check_open()
         if waits:
             publish(m.Output(pieces=[m.Note(text="", lasting=False)]))
-        self._note_activity()
+        self._upkeep.note_activity()
         self._running_request, self.keeper.may_wake = request_id, False
         self._latest_cell = m.LatestCell(
             request=request_id,
@@ -326,51 +332,6 @@ class Session:
             cell.unseen_from = max(cell.unseen_from, seen.seq + 1)
             if not cell.is_running and seen.seq >= self._latest_cell_end:
                 self._latest_cell = None
-
-    def _keep_lease(self) -> None:
-        now, hosts = time.monotonic(), self.kernels.hosts
-        if self._count_clients():
-            self._lease.note_client(now)
-        # Where launches cannot be seen, a running cell counts as activity.
-        blind = self._runner.cell and not all(h.report.sees_launches for h in hosts.by_index)
-        was_asked = time.time() - hosts.actors.last_served() < 4 * TICK_S
-        if was_asked or blind or State.RESTARTING in self._gate or State.INSTALLING in self._gate:
-            self._note_activity()
-        if self._saves.is_busy:
-            self._note_use()
-        self._keep_meter(now)
-        if warning := self._lease.warning(now):
-            self._notify(warning + " Its variables are saved first." * bool(self.keeper.store))
-        if not (reason := self._lease.expiry(now)):
-            return
-        if not (self.keeper.store and self._lease.is_idle(now)):
-            self.end_soon(reason)
-        else:
-            self.ending.when_idle(reason)
-
-    def _keep_meter(self, now: float) -> None:
-        if self._lease.held_since is None:
-            return
-        quiet_s = _QUIET_CELL_S if self._runner.cell else _QUIET_S
-        self.meter.advance(now - self._lease.held_since, now - self._lease.last_activity > quiet_s)
-        if reason := self.meter.expiry():
-            self.ending.at_limit(reason)
-        elif warning := self.meter.news():
-            self._notify(warning + " Its variables are saved first." * bool(self.keeper.store))
-
-    def _note_use(self) -> None:
-        """A user is back, so a hibernation that has begun is called off."""
-        self._lease.last_activity, self._lease.has_warned = time.monotonic(), False
-        self.ending.call_off()
-
-    def _note_activity(self) -> None:
-        self.keeper.note_change()
-        self._note_use()
-
-    def _note_hosts_activity(self) -> None:
-        # Pickling can print or launch, and saves must not keep a slice alive.
-        if not (self.ending.hibernating or (self.keeper.was_just_saving and not self._runner.cell)):
-            self._note_activity()
 
     def _say(self, request_id: str, text: str) -> None:
         self.journal.publish(request_id, said := m.Output(pieces=[m.Note(text=text)]))

@@ -1,5 +1,6 @@
 """A second slice beside the shared one: --on, a copy, and what a background cell does last."""
 
+import json
 from pathlib import Path
 
 import tpunb
@@ -51,4 +52,19 @@ def test_a_second_slice_gets_a_resharded_copy_and_is_given_back_by_its_run(noteb
         )
         assert run.outcome == "failed" and "1 / 0" in run.error
         assert tpunb_command("wait", "--name", "eval").returncode == 1
-        cluster.saves("eval", delete="auto")
+
+
+def test_the_terminal_wakes_that_session_and_brings_it_back_after_a_lost_host(monkeypatch):
+    def facts(*words):
+        return json.loads(tpunb_command(*words, "--json").stdout)
+
+    monkeypatch.setenv("TPUNB_SLICE", "eval")
+    assert facts("run", "-c", "pass")["exit_code"] == 69
+    assert facts("reserve", "2x2:v5e", "--budget", "$5")["cost"]["budget"] == 5
+    facts("push", "n=1")
+    assert "n" in facts("save", "one")["save"]["variables"]
+    assert facts("run", "-c", "import os; os.kill(os.getpid(), 9)")["exit_code"] == 75
+    assert "n" in facts("restart")["kept"] and "n" in facts("load", "one")["kept"]
+    assert facts("hibernate")["exit_code"] == 0
+    with tpunb.connect("local") as cluster:
+        assert cluster.saves("eval", delete=["auto", "one"]) == []

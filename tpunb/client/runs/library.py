@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from tpunb import settings
-from tpunb.client.remote import ANSWER_S, Remote
+from tpunb.client.attachment import ANSWER_S
+from tpunb.client.remote import Remote
 from tpunb.client.reserving import registry
 from tpunb.client.runs import pending
 from tpunb.client.runs.run import Run

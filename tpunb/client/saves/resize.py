@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tpunb.client.remote import ANSWER_S
+from tpunb.client.attachment import ANSWER_S
 from tpunb.client.reserving import registry
 from tpunb.client.slice import Slice
 from tpunb.clusters.target import OnStage

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tpunb.client.attachment import ANSWER_S
 from tpunb.client.connection import Call
 from tpunb.client.notebook.arguments import split_names
-from tpunb.client.remote import ANSWER_S, Remote
+from tpunb.client.remote import Remote
 from tpunb.client.reserving.local_records import LocalRecord
 from tpunb.client.runs import pending
 from tpunb.client.saves import asleep, records
