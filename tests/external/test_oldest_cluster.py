@@ -40,6 +40,8 @@ def test_the_core_works(oldest):
         held = cluster.reserve("4x4 v6e", name="shared")  # a later test releases it
         check_core(held)
         assert eventually(lambda: held.metrics()[0]["live_array_bytes"])
+        held.run("import jax.numpy as jnp\nfor n in range(20): tpunb.log(half=jnp.float32(n) / 2)")
+        assert held.status().last_run.series["half"].value == 9.5
 
 
 def test_a_short_stress_run_is_clean(oldest):
