@@ -23,14 +23,16 @@ loop(5);
 """
 LOGGING = """
 import statistics
-def cost(**values):
+def cost(advance=dict, **values):
     times = []
     for n in range(2000):
+        values = advance(values)
         started = time.perf_counter(); tpunb.log(step=n, **values); times.append(time.perf_counter() - started)
         time.sleep(0.001)
     return round(1e6 * statistics.median(times), 1)
 loss = step(w)[1]
 costs = {"a float": cost(a=1.5), "a JAX array": cost(b=loss), "four": cost(c=loss, d=loss, e=loss, f=loss)}
+costs["donated"] = cost(jax.jit(lambda v: {"g": v["g"] + 1}, donate_argnums=0), g=loss + 0)
 """
 
 

@@ -199,6 +199,7 @@ def test_train_regains_a_lost_slice(kube, notebook, tmp_path):
     assert kube.slices_started() == 2
 
 
+@pytest.mark.long
 def test_serve_regains_a_lost_slice(kube, notebook):
     url = notebook.run(SERVE.format(port=free_port())).text.split()[-1]
     first = requests.post(url, json={}, timeout=60).json()
