@@ -160,7 +160,7 @@ def test_from_two_hosts_to_four_and_back_and_a_resize_that_fails_keeps_the_slice
     )
     assert notebook.run(f"%tpu {check}").text == "(True, True, 16, 2, 'Bearer')\n"
     assert notebook.run("%tpu fingerprint()[:2], float(total(jnp.round(99 * x)))").text == before
-    assert notebook.run("%tpu_status").text.count("study") == 1
+    assert len(re.findall(r"^  study (?!has cost)", notebook.run("%tpu_status").text, re.M)) == 1
 
     notebook.run("%tpu_hibernate")
     said = notebook.run(f"%tpu_slice 2x2x2 v4 {WITH_NNX} --mesh data=2, model=4").text
@@ -170,7 +170,7 @@ def test_from_two_hosts_to_four_and_back_and_a_resize_that_fails_keeps_the_slice
 
 
 def test_release_ends_the_session_and_leaves_the_named_saves(notebook):
-    assert notebook.run("%tpu_release").text == "Released study.\n"
+    assert notebook.run("%tpu_release").text.startswith("Released study. It cost nothing")
     assert [p.name[:8] for p in notebook.store.glob("*/study/data/*")] == ["step-20@"]
     assert "hibernated" not in notebook.run("%tpu_status").text
 

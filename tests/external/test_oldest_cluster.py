@@ -44,7 +44,6 @@ def test_the_core_works(oldest):
         assert held.status().last_run.series["half"].value == 9.5
 
 
-@pytest.mark.long
 def test_a_short_stress_run_is_clean(oldest):
     with tpunb.connect(oldest.url) as cluster:
         stress.check_short_run(cluster.reserve("4x4 v6e", name="shared"))

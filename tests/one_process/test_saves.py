@@ -84,7 +84,9 @@ async def round_trip(store):
 
 def test_every_kind_of_array_and_a_start_up_setting_come_back_from_a_folder(tmp_path):
     asyncio.run(round_trip(tmp_path))
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not [
+        path for path in tmp_path.rglob("*") if path.is_file() and path.parent.name != ".runs"
+    ]
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("*.zip")), ids=lambda path: path.stem)

@@ -68,7 +68,13 @@ class Terminal:
             self.last_known = records[0].name, records[0].target
         found = []
         for record in [r for r in records if r.name == terminal_name()] or records:
-            if isinstance(held := self.connect(record.target).attach(record.name), Slice):
+            try:
+                held = self.connect(record.target).attach(record.name)
+            except errors.ClusterError as error:  # it may be the one that is meant
+                advice = "To use another slice, choose it with --name or TPUNB_SLICE."
+                cause = f"Your slice {record.name} on {record.target} cannot be reached."
+                raise errors.ClusterError(cause, str(error), advice * bool(records[1:])) from None
+            if isinstance(held, Slice):
                 found.append((self.cluster, held))
         if found[1:]:
             names = ", ".join(f"{held.name} on {cluster.name}" for cluster, held in found)

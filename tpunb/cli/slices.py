@@ -75,7 +75,11 @@ def release(
             failure = {"type": type(error).__name__, "message": str(error)}
             click.echo(json.dumps({"exit_code": 1, "error": failure, "slice": wanted}))
         raise
-    click.echo(json.dumps({"exit_code": 0, "error": None, "slice": wanted}) if as_json else said)
+    line, _, total = said.partition(". ")
+    facts = json.dumps({"exit_code": 0, "error": None, "slice": wanted})
+    click.echo(facts if as_json else f"{line.rstrip('.')}.")
+    if total:  # scripts read the line above
+        click.echo(total, err=True)
 
 
 @click.command()

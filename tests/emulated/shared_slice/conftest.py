@@ -1,11 +1,14 @@
 import pytest
 
 from tests.helpers import PRELUDE, WITH_NNX, Notebook, release_all
+from tpunb.client.reserving import registry
 
 
 @pytest.fixture(scope="package", autouse=True)
 def no_slice_outlives_its_module():
     """Here it outlives all but the last."""
+    for record in registry.all_records():  # of other tests' clusters, which have gone
+        registry.forget(record)
     yield
     release_all()
 

@@ -22,7 +22,9 @@ def build_editable(wheel_directory, config_settings=None, metadata_directory=Non
 def project(notebook, tmp_path):
     notebook.run(f"%cd -q {tmp_path}")
     yield tmp_path
-    notebook.run("%tpu_sync --off")
+    notebook.run(
+        "%tpu_sync --off\n%tpu !rm -rf ./*"
+    )  # the hosts' own folders, which later tests list
 
 
 def make_wheel(folder, name, version):

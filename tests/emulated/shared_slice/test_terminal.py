@@ -8,6 +8,9 @@ import sys
 import numpy as np
 import pytest
 
+from tests.helpers import free_port
+from tpunb.client.reserving import registry
+
 COMMAND = [sys.executable, "-m", "tpunb"]
 LOOP = "for step in range(10**9):\n    float(x.sum())\n    if step == 1: print('on')"
 
@@ -55,6 +58,20 @@ def test_code_from_an_option_a_file_or_a_pipe_shares_the_notebooks_namespace(not
 def test_exit_codes(words, code, kind):
     answer = facts("run", *words)
     assert (answer["exit_code"], answer["error"] and answer["error"]["type"]) == (code, kind)
+
+
+def test_a_slice_that_cannot_be_reached_is_not_passed_over_for_another():
+    far = f"http://127.0.0.1:{free_port()}"
+    record = registry.SliceRecord(
+        target=far, name="far", job_id="j", secret="s", shape="2x2 v5e", slices=1
+    )
+    registry.save(record)
+    try:
+        answer = facts("stacks")
+        assert answer["exit_code"] == 69 and "--name" in answer["error"]["message"]
+        assert facts("stacks", "--name", "shared")["exit_code"] == 0
+    finally:
+        registry.forget(record)
 
 
 def test_json_has_each_hosts_output_and_error():
