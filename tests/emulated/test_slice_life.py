@@ -98,7 +98,7 @@ def test_the_command_line_sees_and_releases_a_notebooks_slice(notebook):
     assert "You hold: shared" in tpunb_command("release", "other").stderr
     assert tpunb_command("release", "shared").stdout == "Released shared.\n"
     eventually(lambda: all(map(is_gone, pids)))
-    assert "no longer held: its Ray job was stopped" in notebook.fail("%tpu 1").error
+    assert "no longer held: it was released" in notebook.fail("%tpu 1").error
 
 
 def test_a_killed_driver_leaves_no_process_behind(notebook):

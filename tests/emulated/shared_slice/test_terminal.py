@@ -136,6 +136,7 @@ def test_values_and_files_go_both_ways(tmp_path):
     assert facts("fetch", "made.npy")["files"] == ["made.npy"]
     command("pull", "x", "--to", "x.npy")
     assert np.load("x.npy").shape == (32, 8) and np.load("made.npy")[3] == 3
+    command("run", "-c", "!rm -rf src made.npy")  # Other tests list this folder.
 
 
 def test_the_shell_sends_cells_to_the_slice():
