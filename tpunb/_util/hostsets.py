@@ -62,6 +62,11 @@ def host_label(hosts: Collection[int], host_count: int) -> str:
     return "" if len(hosts) == host_count else f"[{name_hosts(hosts)}] "
 
 
+def label_among(hosts: list[int], shown: list[int]) -> str:
+    """The same with --show, where a hidden host's error is labelled too."""
+    return "" if hosts == shown else f"[{name_hosts(hosts)}] "
+
+
 def label_lines(text: str, label: str) -> str:
     """`text` with `label` before each line. A labelled line always ends, so labels never run on."""
     if not label:

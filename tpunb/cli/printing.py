@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 
-from tpunb._util.hostsets import label_lines, name_hosts
+from tpunb._util.hostsets import label_among, label_lines
 from tpunb.cli.common import in_commands
 from tpunb.protocol import messages as m
 
@@ -29,7 +29,7 @@ class Printer:
                 self._show(piece)
 
     def _show(self, piece: m.Text | m.Display) -> None:
-        label = "" if piece.hosts == self._shown else f"[{name_hosts(piece.hosts)}] "
+        label = label_among(piece.hosts, self._shown)
         if isinstance(piece, m.Text):
             self._write(piece.stream, label_lines(piece.text, label))
         elif text := json.loads(piece.bundle)["data"].get("text/plain"):

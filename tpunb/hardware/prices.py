@@ -73,7 +73,7 @@ class Cost:
 
     def __str__(self) -> str:
         used = f"{self.chip_hours:,.2f} chip-hours"
-        share = min(1, (self.idle_s or 0) / (self.held_s or 1))
+        share = idle_share(self)
         idle = "" if self.idle_s is None else f", {share:.0%} idle"
         if self.dollars is None:
             return f"{'nothing, as it is emulated; ' * self.emulated}{used}{idle}"
@@ -81,6 +81,10 @@ class Cost:
             idle = f", {format_dollars(share * self.dollars)} of it idle"
         real = f"about {format_dollars(self.dollars)} for {used}{idle}"
         return f"nothing, as it is emulated; a real one {real}" if self.emulated else real
+
+
+def idle_share(cost: Cost) -> float:
+    return min(1, (cost.idle_s or 0) / (cost.held_s or 1))
 
 
 def listed_price(chip: str, capacity: Capacity) -> float | None:

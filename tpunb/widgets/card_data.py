@@ -10,7 +10,7 @@ from tpunb.client.reserving.names import is_default, slice_line
 from tpunb.client.slice import Slice, cost_of
 from tpunb.client.stages import TimedStage
 from tpunb.errors import TpunbError
-from tpunb.hardware.prices import Cost, format_dollars
+from tpunb.hardware.prices import Cost, format_dollars, idle_share
 
 
 def card_data(held: Remote) -> dict[str, Any]:
@@ -46,13 +46,13 @@ def card_data(held: Remote) -> dict[str, Any]:
 def cost_data(cost: Cost) -> list[list[str]]:
     """As terms and values."""
     facts = [["Chip-hours", f"{cost.chip_hours:,.2f}"]]
-    idle_share = None if cost.idle_s is None else min(1, cost.idle_s / (cost.held_s or 1))
     if cost.dollars is not None:
         term = "A real one would cost" if cost.emulated else "Cost so far"
         facts.append([term, f"about {format_dollars(cost.dollars)}"])
-    if idle_share is not None:
-        amount = "" if cost.dollars is None else f"{format_dollars(idle_share * cost.dollars)}, "
-        facts.append(["Of that, idle", f"{amount}{idle_share:.0%}"])
+    if cost.idle_s is not None:
+        share = idle_share(cost)
+        amount = "" if cost.dollars is None else f"{format_dollars(share * cost.dollars)}, "
+        facts.append(["Of that, idle", f"{amount}{share:.0%}"])
     return facts + [["Stops at", cost.limits]] * bool(cost.limits)
 
 

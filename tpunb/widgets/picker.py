@@ -31,7 +31,7 @@ class Picker(SliceCard):
         self._cancelled, self._reserving = threading.Event(), threading.Lock()
         self._ticks, self._adds = 0, options["add"]
         data = {
-            "cluster": cluster_data(self._cluster, self._options["price"]),
+            "cluster": self._cluster_data(),
             "slices": slices,
             "options": typed_options,
         }
@@ -47,6 +47,9 @@ class Picker(SliceCard):
         if self._held:
             return super().still()
         return text_still("The slice picker needs a running notebook. Or type: %tpu_slice 4x4 v6e")
+
+    def _cluster_data(self) -> dict[str, Any]:
+        return cluster_data(self._cluster, self._options["price"])
 
     def poll(self) -> bool:
         typed = (
@@ -64,9 +67,7 @@ class Picker(SliceCard):
             self._held = None
         self._ticks += 1
         if self._ticks % _TICKS_PER_LOOK == 0:
-            self.change(
-                cluster=cluster_data(self._cluster, self._options["price"]), fit=_verdicts()
-            )
+            self.change(cluster=self._cluster_data(), fit=_verdicts())
         return True
 
     def act(self, action: str, details: dict[str, Any]) -> None:
@@ -82,7 +83,7 @@ class Picker(SliceCard):
         else:
             super().act(action, details)
         if action in ("reserve", "release"):
-            self.change(cluster=cluster_data(self._cluster, self._options["price"]))
+            self.change(cluster=self._cluster_data())
 
     def _reserve(self, shape: str, slices: int) -> None:
         def on_change(stages: list[TimedStage]) -> None:

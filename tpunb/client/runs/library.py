@@ -44,7 +44,7 @@ class RunLibrary:
     def runs(self, refresh: bool = False) -> list[Run]:
         """Oldest first. What cannot be reached is in `problems`."""
         self.problems = []
-        known = [record.id for record in self._records.values() if record.outcome != "running"]
+        known = _ended(self._records)
         found = {**self._records, **{record.id: record for record in self._here.records(known)}}
         live = None
         try:

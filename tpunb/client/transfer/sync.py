@@ -37,7 +37,7 @@ class SyncedFolder:
         # As a shell completes them: `./data/` is the pattern `/data/`.
         self.exclude = [pattern[1:] if pattern[:2] == "./" else pattern for pattern in exclude]
         self._noted: set[str] = set()  # the paths that the user knows to be left out
-        folder = root if root.is_dir() else root.parent
+        folder = self._folder()
         is_package = (folder / "__init__.py").exists()
         # Below the notebook's folder it keeps its place, so that relative paths still work.
         if folder.is_relative_to(home):
@@ -49,7 +49,7 @@ class SyncedFolder:
 
     def files(self) -> dict[str, Path]:
         """By their place on the hosts."""
-        folder, skipped = self.root if self.root.is_dir() else self.root.parent, dict[str, str]()
+        folder, skipped = self._folder(), dict[str, str]()
         found = list_files(self.root, self.exclude, skipped.__setitem__)
         self._note(skipped)
         return {str(self._place / path): folder / path for path in found}
@@ -62,7 +62,7 @@ class SyncedFolder:
         """Where the hosts have this, if it is part of what is synced."""
         if not path.is_relative_to(self.root):
             return None
-        return self._place / path.relative_to(self.root if self.root.is_dir() else self.root.parent)
+        return self._place / path.relative_to(self._folder())
 
     def forget(self) -> None:
         """The hosts may have lost their copy."""
@@ -79,7 +79,7 @@ class SyncedFolder:
                 )
             return 0
         before, now, contents, skipped = self._shipped or {}, {}, {}, dict[str, str]()
-        folder = self.root if self.root.is_dir() else self.root.parent
+        folder = self._folder()
         try:
             found = list_files(self.root, self.exclude, skipped.__setitem__)
         except OSError as error:
@@ -111,6 +111,9 @@ class SyncedFolder:
                 transfer.push("files", [m.Segment(size=len(block)) for block in blocks], blocks)
             self._shipped = now
         return len(contents)
+
+    def _folder(self) -> Path:
+        return self.root if self.root.is_dir() else self.root.parent
 
     def _note(self, skipped: dict[str, str]) -> None:
         new = sorted(skipped.keys() - self._noted)

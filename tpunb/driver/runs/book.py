@@ -169,12 +169,9 @@ class RunBook:
                 recording.add(said.pieces)
 
     def _step_rate(self) -> float | None:
-        is_running = self._latest and self._latest[1].outcome == "running"
-        return (
-            self._latest[1].curves.step_rate(time.monotonic())
-            if self._latest and is_running
-            else None
-        )
+        if self._latest and (recording := self._latest[1]).outcome == "running":
+            return recording.curves.step_rate(time.monotonic())
+        return None
 
     def _keep(self, recording: Recording) -> None:
         recording.is_kept, self._kept[recording.id] = True, recording

@@ -8,7 +8,7 @@ import json
 from collections import OrderedDict, defaultdict
 from typing import TYPE_CHECKING, Any
 
-from tpunb._util.hostsets import name_hosts
+from tpunb._util.hostsets import label_among, name_hosts
 from tpunb.errors import TpunbError
 from tpunb.magics.display.destination import Destination
 from tpunb.magics.display.live_text import LiveText
@@ -125,7 +125,7 @@ class CellView:
             self._destination.display(data, metadata, piece.display_id)
 
     def _label(self, piece: m.Text | m.OpenLine | m.Display) -> str:
-        return "" if piece.hosts == self._shown else f"[{name_hosts(piece.hosts)}] "
+        return label_among(piece.hosts, self._shown)
 
 
 def _is_widget(piece: m.Piece) -> bool:
