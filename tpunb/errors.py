@@ -61,6 +61,8 @@ class ReservationError(TpunbError):
             print(error)
     """
 
+    ending: Any = None  # the driver's last message, if the slice is no longer held
+
 
 class CellError(TpunbError):
     """A cell raised or timed out.
@@ -113,6 +115,14 @@ class HostLostError(TpunbError):
         except tpunb.HostLostError:
             tpu_slice.restart()
     """
+
+
+class UnconfirmedError(SaveError):
+    """A hibernation would lose something, so the slice stays until the user agrees."""
+
+    def __init__(self, unsaved: str, *advice: str) -> None:
+        super().__init__("The slice stays, since not everything can be saved.", unsaved, *advice)
+        self.unsaved = unsaved
 
 
 def error_named(kind: str, message: str) -> TpunbError:

@@ -16,7 +16,9 @@ export interface SliceCard {
   store?: string;
   shown_state?: string;
   limit_warning?: string;
-  run?: { id: string; outcome: string; error: string; alerts: string[] };
+  warning?: string;
+  unconfirmed?: string;
+  run?: { id: string; outcome: string; error: string; alerts: string[]; ending: string };
 }
 
 export interface RunRow {
@@ -24,6 +26,9 @@ export interface RunRow {
   session: string;
   label: string;
   outcome: string;
+  shown_outcome: string;
+  ending: string;
+  kept: string | null;
   started: number;
   error: string;
   values: string;
@@ -35,6 +40,9 @@ export interface Hibernated {
   cluster: string;
   shape: string;
   saved: string;
+  unsaved: string;
+  limits: Record<string, string>;
+  env_names: string[];
   working?: string;
   error?: string;
 }
@@ -68,6 +76,14 @@ async function respond(path: string, body?: object): Promise<Response> {
 
 export async function request<Answer>(path: string, body?: object): Promise<Answer> {
   return (await respond(path, body)).json();
+}
+
+export async function download(path: string, name: string): Promise<void> {
+  const link = document.createElement("a");
+  link.href = URL.createObjectURL(await (await respond(path)).blob());
+  link.download = name;
+  link.click();
+  URL.revokeObjectURL(link.href);
 }
 
 export async function loadPlotly(): Promise<unknown> {

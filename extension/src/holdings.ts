@@ -1,9 +1,11 @@
 import { Notification } from "@jupyterlab/apputils";
 import { Signal } from "@lumino/signaling";
 
-import { request, SliceCard } from "./api";
+import { request, RunRow, SliceCard } from "./api";
 import { Poller } from "./poller";
 import { duration } from "./views";
+
+const TOLD = "tpunb:endings-told";
 
 /** The user's slices. The status bar and the warnings need them even when no panel is open. */
 export class Holdings {
@@ -11,11 +13,12 @@ export class Holdings {
   readonly changed = new Signal<this, void>(this);
   readonly poller = new Poller(() => this.refresh());
   private warnings = new Map<string, string>();
+  private toldOfEndings = new Set<string>();
 
   constructor(private openRun: (id: string) => void) {}
 
-  async act(id: string, action: string): Promise<void> {
-    await request(`slices/${id}/${action}`, {});
+  async act(id: string, action: string, details: object = {}): Promise<void> {
+    await request(`slices/${id}/${action}`, details);
     await this.poller.now();
   }
 
@@ -23,12 +26,29 @@ export class Holdings {
     this.cards = await request<SliceCard[]>("slices");
     this.warn();
     this.changed.emit();
+    this.tellOfEndings().catch(console.warn);
+  }
+
+  /** Once in this browser for each, since the slice may have gone while it was closed. */
+  private async tellOfEndings(): Promise<void> {
+    const told: string[] = JSON.parse(localStorage.getItem(TOLD) ?? "[]");
+    const runs = (await request<RunRow[]>("runs")).filter((run) => run.ending);
+    const keyOf = (run: RunRow) => `${run.id} ${run.ending}`;
+    for (const run of runs.filter((run) => !told.includes(keyOf(run)))) {
+      if (this.toldOfEndings.has(keyOf(run))) continue;
+      this.toldOfEndings.add(keyOf(run));
+      const actions = [{ label: "Open the run", callback: () => this.openRun(run.id) }];
+      const lines = run.ending.split("\n").map((line) => line.trim());
+      const text = lines.length > 1 ? lines.slice(1).join(" ") : lines[0];
+      Notification.error(`Run ${run.id} on ${run.session}: ${text}`, { autoClose: false, actions });
+      localStorage.setItem(TOLD, JSON.stringify([...told, ...this.toldOfEndings].slice(-100)));
+    }
   }
 
   private warn(): void {
     const due = new Map<string, () => string>();
-    for (const { id, name, state, is_expiring, idle_left_s, store, run, limit_warning } of this
-      .cards) {
+    for (const card of this.cards) {
+      const { id, name, state, is_expiring, idle_left_s, store, run, limit_warning, warning } = card;
       const offer = (label: string, action: string) => ({
         autoClose: false as const,
         actions: [{ label, callback: () => void this.act(id, action) }],
@@ -49,6 +69,10 @@ export class Holdings {
           due.set(said, () => Notification.warning(said, { autoClose: false, actions }));
         }
       }
+      if (warning) {
+        const text = `The slice ${name} ${warning}`;
+        due.set(text, () => Notification.warning(text, { autoClose: false }));
+      }
       if (limit_warning) {
         const [text, shown] = [
           `The slice ${name} ${limit_warning}`,
@@ -58,7 +82,7 @@ export class Holdings {
         due.set(`${id} limit`, () => Notification.warning(text, { autoClose: false }));
       }
       if (is_expiring) {
-        const text = `The slice ${name} is idle, and will be released in ${duration(idle_left_s)}.${store ? " Its variables are saved first." : ""}`;
+        const text = `The slice ${name} is idle, and will be released in ${duration(idle_left_s)}.${store && !warning ? " Its variables and files are saved first." : ""}`;
         const shown = this.warnings.get(`${id} idle`);
         if (shown) Notification.update({ id: shown, message: text });
         due.set(`${id} idle`, () => Notification.warning(text, offer("Keep it", "extend")));

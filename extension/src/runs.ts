@@ -1,6 +1,21 @@
-import { request, RunRow } from "./api";
+import { Notification } from "@jupyterlab/apputils";
+
+import { download, request, RunRow } from "./api";
 import { PollingPanel } from "./poller";
-import { createCurves, el, panel, whenChanged } from "./views";
+import { button, createCurves, el, panel, whenChanged } from "./views";
+
+function downloadButton(run: string): HTMLElement {
+  const onClick = () =>
+    Notification.promise(
+      download(`runs/${run}/files`, `run-${run}.zip`).then(() => null),
+      {
+        pending: { message: `Fetching the files of run ${run}…` },
+        success: { message: () => `Fetched the files of run ${run}.`, options: { autoClose: 3000 } },
+        error: { message: (error) => String((error as Error).message) },
+      },
+    );
+  return button("Download its files", onClick);
+}
 
 /** The latest runs, whether or not their slices are still held. */
 export class RunList {
@@ -13,11 +28,12 @@ export class RunList {
     this.node.hidden = !runs.length;
     whenChanged(this.node, runs, () => [
       el("strong", {}, "Runs"),
-      ...runs.map((run) => this.row(run)),
+      ...runs.flatMap((run) => [this.row(run), run.kept && downloadButton(run.id)]),
     ]);
   }
 
-  private row({ id, session, outcome, started, error, values }: RunRow): HTMLElement {
+  private row(run: RunRow): HTMLElement {
+    const { id, session, shown_outcome: outcome, started, error, values, ending } = run;
     const when = new Date(1000 * started).toLocaleString([], {
       weekday: "short",
       hour: "2-digit",
@@ -30,6 +46,7 @@ export class RunList {
       el("span", { class: "tpunb-row tpunb-apart" }, el("strong", {}, id), state),
       el("small", {}, `${when} on ${session}`),
       (error || values) && el("small", {}, error || values),
+      ending && el("small", { class: "tpunb-error" }, ending),
     );
   }
 }
@@ -39,6 +56,7 @@ export class RunPanel extends PollingPanel {
   private zoom = {};
   private isSettled = false;
   private text: HTMLElement = el("pre");
+  private download: HTMLElement;
   private curves = createCurves({
     onZoom: (span: [number, number] | null) => {
       [this.zoom, this.isSettled] = [span ? { from: span[0], to: span[1] } : {}, false];
@@ -50,8 +68,9 @@ export class RunPanel extends PollingPanel {
     super();
     this.id = `tpunb-run-${run}`;
     Object.assign(this.title, { label: `Run ${run}`, closable: true });
+    this.download = Object.assign(downloadButton(run), { hidden: true });
     const record = panel("tpunb-record");
-    record.append(this.text);
+    record.append(this.download, this.text);
     this.node.append(this.curves.node, record);
     this.disposed.connect(this.curves.dispose);
   }
@@ -62,12 +81,14 @@ export class RunPanel extends PollingPanel {
     type Answer = {
       text: string;
       is_running?: boolean;
+      has_files?: boolean;
       problem?: string;
       runs: { series: object }[];
     };
     const answer = await request<Answer>(`runs/${this.run}`, zoom);
     this.isSettled = !answer.is_running && !answer.problem && zoom === this.zoom;
     if (this.text.textContent !== answer.text) this.text.textContent = answer.text;
+    this.download.hidden = !answer.has_files;
     this.curves.node.hidden = !answer.problem && !Object.keys(answer.runs[0].series).length;
     this.curves.update(answer);
   }

@@ -14,12 +14,13 @@ class SliceRow {
   readonly node: HTMLElement;
   private card;
   private progress = createProgress();
+  private question: HTMLElement = el("div", { hidden: "" });
   private feed;
   private heat;
   private heatButton: HTMLElement;
   private data: SliceCard;
 
-  constructor(data: SliceCard, holdings: Holdings, commands: Commands) {
+  constructor(data: SliceCard, private holdings: Holdings, commands: Commands) {
     const { id, name } = (this.data = data);
     const act = (action: string) =>
       action === "open"
@@ -43,6 +44,7 @@ class SliceRow {
       "div",
       { class: "tpunb-slice" },
       this.card.node,
+      this.question,
       this.heatButton,
       this.progress.node,
     );
@@ -53,6 +55,21 @@ class SliceRow {
     const facts = [data.notebook && ["Notebook", data.notebook]];
     this.card.update({ card: { ...data, facts }, working: data.working });
     this.progress.update(data);
+    this.question.hidden = !data.unconfirmed;
+    whenChanged(this.question, data.unconfirmed, () => this.askToConfirm(data));
+  }
+
+  private askToConfirm({ id, unconfirmed }: SliceCard): HTMLElement[] {
+    const hibernate = () => this.holdings.act(id, "hibernate", { confirmed: true });
+    return [
+      el("pre", { class: "tpunb-finding", role: "alert" }, unconfirmed),
+      el(
+        "div",
+        { class: "tpunb-row" },
+        button("Keep the slice", () => this.holdings.act(id, "keep")),
+        button("Hibernate without it", hibernate, { class: "tpunb-danger" }),
+      ),
+    ];
   }
 
   async drawHeat(): Promise<void> {

@@ -13,10 +13,13 @@ from tpunb.protocol import GUARD_VARIABLE, wire
 from tpunb.protocol import messages as m
 
 
+_JOBS = itertools.count()
+
+
 class Held:
-    def __init__(self, actors):
+    def __init__(self, actors, head=None):
         self.actors, self.machines = actors, actors.machines
-        self.session = Session(actors, "ada", "train")
+        self.session = Session(actors, "ada", "train", f"job-{next(_JOBS)}", head)
         self.replies, self.events, self._ids, self._tasks = {}, [], itertools.count(), []
 
     def send(self, body, request_id=None):
@@ -41,6 +44,12 @@ class Held:
     def restart(self, keep=True):
         return self.send(m.Restart(keep=keep))
 
+    async def end(self, cause="release", **options):
+        """The Ended event, or the reply if the slice stays."""
+        reply = self.send(m.End(cause=cause, **options))
+        await asyncio.wait([reply, self.holding], return_when=asyncio.FIRST_COMPLETED)
+        return reply.result() if reply.done() else self.holding.result()
+
     def move_widget(self, code):
         self.session.kernels.comm_keys["slider"] = "key"
         return self.send(m.CommInput(comm_id="slider", data=code, buffers=[]))
@@ -52,20 +61,20 @@ class Held:
         async for data in self.session.journal.follow(0):
             self.events.append(event := wire.decode(data, m.Event))
             reply = self.replies.get(event.request)
-            if reply and not reply.done() and not isinstance(event.body, m.Output):
+            if reply and not reply.done() and not isinstance(event.body, m.Output | m.Stage):
                 reply.set_result(event.body)
 
 
 @contextlib.asynccontextmanager
-async def held_slice(shape="2x2x2 v4", seed=0, guard="agree", actors=None):
-    held = Held(actors or Actors(parse_shape(shape), random.Random(seed)))
+async def held_slice(shape="2x2x2 v4", seed=0, guard="agree", actors=None, head=None):
+    held = Held(actors or Actors(parse_shape(shape), random.Random(seed)), head)
     following = asyncio.create_task(held.follow())
     held.holding = asyncio.create_task(held.session.run_until_ended(lambda: 1))
     assert (await held.send(m.Reserve(wait_s=0, env={GUARD_VARIABLE: guard}))).state == "ready"
     try:
         yield held
     finally:
-        held.session.end_soon("the test is over")
+        held.session.ending.at_once("the test is over")
         await held.holding
     following.cancel()
     assert not held.actors.is_held

@@ -1,17 +1,20 @@
 """Hosts in the driver's own process. They take the real calls, in order, after a random delay.
 
 A cell is steps between semicolons: `set NAME`, `print TEXT`, `sleep SECONDS`, `launch PROGRAM`,
-`loop`, `raise` and `hang`, which ignores Stop. `1: raise` is for host 1 alone.
+`loop`, `raise` and `hang`, which ignores Stop. `del NAME` deletes a variable, `donate NAME` and
+`lock NAME` make one that cannot be saved, and `write NAME` writes a file. `1: raise` is for host 1 alone.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import tempfile
 import time
+from pathlib import Path
 
 from tests.simulated.infos import host_infos
-from tests.simulated.saver import Saver
+from tests.simulated.saver import Saver, answer_store_call
 from tests.simulated.voter import Voter
 from tpunb import HostLostError, OutOfStepError, TpunbError
 from tpunb.driver.hosts.pool import Host
@@ -21,12 +24,16 @@ from tpunb.host.kernel.lockstep.programs import Program
 from tpunb.protocol import GUARD_VARIABLE
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol import host_events as events
-from tpunb.protocol.save_calls import UseCompileCache
+from tpunb.protocol.save_calls import StartStandby, StoreCall, UseCompileCache
+from tpunb.protocol.lost import DONATED
+from tpunb.host.workspace import Workspace
+from tpunb.host.saves.standby import store_services
 
 
 class Kernel:
     def __init__(self, machine):
         self.machine, self.ledger, self.variables = machine, Ledger(), set()
+        self.unsavable = {}  # by variable: why
         self.cell, self.number, self.is_deaf, self.target = None, 0, False, None
         self.thawed, self.may_go = asyncio.Event(), asyncio.Event()
         self.died = asyncio.get_running_loop().create_future()
@@ -63,6 +70,14 @@ class Kernel:
         match verb:
             case "set":
                 self.variables.add(word)
+                self.unsavable.pop(word, None)
+            case "del":
+                self.variables.discard(word)
+            case "donate" | "lock":
+                self.variables.add(word)
+                self.unsavable[word] = DONATED if verb == "donate" else "cannot pickle a lock"
+            case "write":
+                (self.machine.workspace.work / word).write_text(word)
             case "print":
                 self.machine.emit(events.Text("stdout", f"{word}\n"))
             case "sleep":
@@ -149,7 +164,7 @@ class Kernel:
         ]
 
     def survey(self, call: calls.SurveyVariables):
-        return dict.fromkeys(self.variables)
+        return {name: self.unsavable.get(name) for name in self.variables}
 
     def save(self, call: calls.SaveVariables):
         self.machine.snapshot = self.variables.difference(call.leave_out)
@@ -185,7 +200,16 @@ class Machine:
         self.index, self.everyone, self.machines = index, everyone, machines
         self.kernel = self.snapshot = self.link = None
         self.ran, self.interrupts = [], 0
+        self.workspace = self.store_handlers = None
+        self.has_store = True  # or its mount is gone
         self.sees_store, self.is_disk_full, self.is_draining, self.write_s = True, False, False, 1
+
+    def make_folder(self):
+        """As a new actor does."""
+        self._folder = tempfile.TemporaryDirectory()
+        self.workspace = Workspace(Path(self._folder.name))
+        self.workspace.work.mkdir()
+        self.store_handlers = handlers_of(*store_services(self.workspace))
 
     def emit(self, event):
         self.link.events.append(event)
@@ -200,12 +224,16 @@ class Link:
         self.events, self.has_events = [], asyncio.Event()
         self._free_at, self._tasks, self._is_closed = 0, {}, False
         self.before = lambda call: None
+        self._has_standby = False
+        machine.make_folder()
 
     def freeze(self, seconds):
         self._free_at = max(self._free_at, time.monotonic() + seconds)
 
     def close(self):
         self._is_closed = True
+        if self.machine.link is self:
+            self.machine._folder.cleanup()
         if self.machine.kernel:
             self.machine.kernel.end("was swept")
         for task, answer in list(self._tasks.items()):
@@ -246,7 +274,12 @@ class Link:
                 taken, self.events = self.events, []
                 self.has_events.clear()
                 return taken
+            case StartStandby():
+                self._has_standby = True
+            case StoreCall() if self._has_standby:
+                return await answer_store_call(self.machine, call)
             case calls.StopKernel():
+                self._has_standby = False
                 return self.machine.kernel.end("was killed by SIGKILL")
             case calls.DiscardSnapshot():
                 self.machine.snapshot = None
@@ -260,6 +293,8 @@ class Link:
     async def _ask_kernel(self, kernel, call):
         async def work():
             await kernel.thawed.wait()
+            if isinstance(call, StoreCall):
+                return await answer_store_call(self.machine, call)
             value = handlers_of(kernel, kernel.voter, kernel.saver)[type(call).__name__](call)
             return await value if asyncio.iscoroutine(value) else value
 
@@ -276,6 +311,9 @@ class Link:
 
 class Actors:
     has_chips = True
+    is_waiting = False
+    are_nodes_up = True
+    wait_s = 0  # for new nodes
 
     def __init__(self, shape, chance):
         self._infos, self._chance = host_infos(shape), chance
@@ -286,6 +324,11 @@ class Actors:
         self.links, self.is_held, self.shape = [], False, str(shape)
 
     async def fill(self, on_stage):
+        if not self.are_nodes_up:
+            self.dismiss()
+            self.is_waiting = True
+            await asyncio.sleep(self.wait_s)
+            self.is_waiting, self.are_nodes_up = False, True
         self.is_held, are_new = True, not self.links
         self.links = self.links or [Link(machine, self._chance) for machine in self.machines]
         return are_new
@@ -312,7 +355,12 @@ class Actors:
         self.is_held = False
 
     async def is_intact(self):
-        return True
+        return self.are_nodes_up
+
+    def lose_nodes(self):
+        self.are_nodes_up = False
+        for link in self.links:
+            link.close()
 
     async def draining(self):
         return [machine.index for machine in self.machines if machine.is_draining]

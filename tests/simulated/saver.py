@@ -1,14 +1,26 @@
-"""A simulated kernel's saves. The catalog is the real one, and a variable is just its name."""
+"""A simulated kernel's saves. The store and the files are real, and a variable is just its name."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 
 from tpunb import SaveError
 from tpunb.protocol import host_calls
 from tpunb.protocol import save_calls as calls
 from tpunb.store.catalog import Catalog
-from tpunb.store.runs import RunArchive
+
+
+async def answer_store_call(machine, call):
+    """With the host's own code, but for the faults that a test has set."""
+    if isinstance(call, calls.Probe) and call.action == "read":
+        return machine.sees_store
+    if isinstance(call, calls.ReadStoreId) and not machine.has_store:
+        return None
+    if machine.is_disk_full and isinstance(call, calls.PutBookmark | calls.WriteFiles):
+        raise SaveError("No space left on device")
+    with contextlib.chdir(machine.workspace.work):
+        return machine.store_handlers[type(call).__name__](call)
 
 
 class Saver:
@@ -25,9 +37,6 @@ class Saver:
             launches = self._kernel.launches
             self._reached.set_result(calls.Paused(f"after step {launches}", launches))
         return await asyncio.shield(go_on)
-
-    def write_run(self, call: calls.WriteRun):
-        RunArchive(call.folder).write(call.files)
 
     def hold(self, call: calls.HoldForPause):
         kernel = self._kernel
@@ -54,29 +63,18 @@ class Saver:
             go_on.set_result(then_stop)
         return bool(go_on)
 
-    def can_store(self, call: calls.CanStore):
-        return True
-
-    def probe(self, call: calls.Probe):
-        return self._machine.sees_store
-
-    def list_saves(self, call: calls.ListSaves):
-        return Catalog(call.folder).saves()
-
-    def begin(self, call: calls.BeginSave):
-        return Catalog(call.folder).begin(call.name, call.at)
-
-    def commit(self, call: calls.CommitSave):
-        Catalog(call.folder).commit(call.save)
-
-    def delete(self, call: calls.DeleteSaves):
-        Catalog(call.folder).delete(call.ids)
-
     def capture(self, call: calls.CaptureVariables):
-        self._captured = dict.fromkeys(self._kernel.variables, "")
+        names, unsavable = self._kernel.variables, self._kernel.unsavable
+        left_out = {name: unsavable[name] for name in names if name in unsavable}
+        self._captured = calls.Captured(dict.fromkeys(names - left_out.keys(), ""), left_out, [], "")
 
     def describe(self, call: calls.DescribeCapture):
-        return calls.Captured(self._captured, {}, [], "")
+        return self._captured
+
+    def measure(self, call: calls.MeasureArrays):
+        return len(self._kernel.variables)
+
+    def find_stopped(self, call: calls.FindStopped): ...
 
     async def write(self, call: calls.WriteCapture):
         await asyncio.sleep(self._machine.write_s)
@@ -89,11 +87,13 @@ class Saver:
 
     def adopt(self, call: calls.AdoptVariables):
         self._kernel.variables.update(call.names)
+        for name in call.names:
+            self._kernel.unsavable.pop(name, None)
 
     async def read(self, call: calls.ReadSave):
         await asyncio.sleep(2)
-
-    def restore_files(self, call: calls.RestoreFiles): ...
+        if not Catalog(call.folder).listing().get(call.save.id):
+            raise SaveError("It is damaged: its files are missing.")
 
     def drop_capture(self, call: calls.DropCapture): ...
 

@@ -9,22 +9,27 @@ from collections import deque
 from collections.abc import Iterable
 from contextvars import ContextVar
 
+from tpunb._util import credentials
+
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 _KEPT_LINES = 2000
-SHORTEST_SECRET = 6  # or `--env DEBUG=1` would blank every 1
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+")
 _secrets: set[str] = set()
 
 
 def hide(values: Iterable[str | None]) -> None:
-    _secrets.update(value for value in values if value and len(value) >= SHORTEST_SECRET)
+    _secrets.update(value for value in values if value and len(value) >= credentials.SHORTEST)
 
 
 def without_secrets(text: str) -> str:
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
     return _CREDENTIALS.sub("***", text)
+
+
+def has_credentials(text: str) -> bool:
+    return bool(_CREDENTIALS.search(text))
 
 
 class _Format(logging.Formatter):

@@ -38,8 +38,8 @@ def _file_options(command: Any) -> Any:
 @click.option("--pip", multiple=True, help="A package or a requirements file.")
 @click.option("--guard", help="agree, the default, or detect for very short steps.")
 @click.option("--retries", type=click.IntRange(0, 100), default=0, help="After a lost host.")
-@click.option("--store", help="Where to save. By default the cluster's bucket, with --retries.")
-@click.option("--autosave", help="How often to save. By default 10m, with a store.")
+@click.option("--store", help="Where to save. By default the cluster's store.")
+@click.option("--autosave", help="How often to save. By default 10m, with --retries or --store.")
 @cost_options
 @click.option("--exclude", multiple=True, help="A pattern to leave out of the script's folder.")
 @click.option("--fetch", multiple=True, help="A file, folder or glob to bring back from the hosts.")
@@ -70,7 +70,7 @@ def submit(shape: str, file: Path, arguments: tuple[str, ...], **options: Any) -
     reserve = reserve_request(*map(options.pop, ("wait", "idle", "env", "pip", "guard")))
     retries, store, autosave = map(options.pop, ("retries", "store", "autosave"))
     target = None if rayjob else resolve_target(cluster)
-    keep = keep_request(target, store, autosave) if retries or store or autosave else None
+    keep = keep_request(target, store, autosave)
     wanted, limits = tpunb.parse_shape(shape), map(options.pop, ("price", "budget", "max_time"))
     capacity: Any = (
         "Spot" if options["spot"] else "flex-start" if options["flex_start"] else "on demand"

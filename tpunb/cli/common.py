@@ -93,6 +93,15 @@ class Terminal:
             "Reserve one with: tpunb reserve 4x4:v6e",
         )
 
+    def last_session(self) -> tuple[str, str | None]:
+        """When `held` has found none: the name and cluster of the one that is meant."""
+        from tpunb.client.saves import records
+
+        name, target = self.last_known
+        known = [r for r in records.all_records() if target in (None, r.target)]
+        meant = [r for r in known if r.name == name] or ([] if self.name else known)
+        return (meant[0].name, meant[0].target) if len(meant) == 1 else (name, target)
+
 
 def on_a_slice(
     work: Callable[..., None], where: str = "wherever you hold it, or TPUNB_CLUSTER"
@@ -153,6 +162,7 @@ def in_commands(text: str) -> str:
         "fetch",
         "pull",
         "release",
+        "rescue",
     ):
         text = re.sub(rf"%tpu_{name}\b", f"tpunb {name}", text)
     return text.replace("%tpu_slice", "tpunb reserve")

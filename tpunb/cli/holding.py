@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tpunb.cli.common import Terminal, cost_options, in_commands, on_a_cluster, on_a_slice
+from tpunb.errors import UnconfirmedError
+
+if TYPE_CHECKING:
+    from tpunb.protocol.saves import Save
 
 
 @click.command()
@@ -19,7 +24,7 @@ from tpunb.cli.common import Terminal, cost_options, in_commands, on_a_cluster, 
 @click.option("--sync", multiple=True, help="A folder whose changes go before each run.")
 @click.option("--exclude", multiple=True, help="A pattern to leave out of it.")
 @click.option("--guard", help="agree, the default, or detect for very short steps.")
-@click.option("--store", help="Where to save: a bucket, a shared folder, or none.")
+@click.option("--store", help="Where to save: a bucket, a shared folder, head or none.")
 @click.option("--autosave", help="How often to save.")
 @click.option("--fresh", is_flag=True, help="Leave a hibernated session asleep.")
 @click.option("--mesh", multiple=True, help="For a wake on another shape: data=8,model=4.")
@@ -49,7 +54,7 @@ def restart(terminal: Terminal, clear: bool) -> None:
     from tpunb.protocol.reports import describe_restored
 
     restored = terminal.held().restart(clear=clear)
-    terminal.say(describe_restored(restored), kept=restored.kept, lost=restored.lost)
+    terminal.say(in_commands(describe_restored(restored)), kept=restored.kept, lost=restored.lost)
 
 
 @click.command()
@@ -57,7 +62,10 @@ def restart(terminal: Terminal, clear: bool) -> None:
 @on_a_slice
 def save(terminal: Terminal, save_name: str | None) -> None:
     """Write the session to its store, as SAVE_NAME or as an automatic save."""
-    _report_save(terminal, terminal.held().save(save_name))
+    from tpunb.protocol.reports import describe_save
+
+    made = terminal.held().save(save_name)
+    terminal.say(describe_save(made), save=_facts_of(made))
 
 
 @click.command()
@@ -70,25 +78,42 @@ def load(terminal: Terminal, save_name: str | None, **options: Any) -> None:
     from tpunb.protocol.reports import describe_restored
 
     restored = terminal.held().load(save_name, **options)
-    terminal.say(describe_restored(restored, ""), kept=restored.kept, lost=restored.lost)
+    terminal.say(
+        in_commands(describe_restored(restored, "")), kept=restored.kept, lost=restored.lost
+    )
 
 
 @click.command()
+@click.argument("names", nargs=-1)
+@click.option("--mesh", multiple=True, help="On another shape: data=8,model=4.")
 @on_a_slice
-def hibernate(terminal: Terminal) -> None:
+def rescue(terminal: Terminal, names: tuple[str, ...], mesh: tuple[str, ...]) -> None:
+    """Make top-level variables of those of a function whose loop was stopped, or failed."""
+    from tpunb.protocol.reports import describe_rescued
+
+    rescued = terminal.held().rescue(*names, mesh=mesh)
+    terminal.say(describe_rescued(rescued), kept=rescued.kept, lost=rescued.lost)
+
+
+@click.command()
+@click.option("--yes", is_flag=True, help="Do not ask, if something cannot be saved.")
+@on_a_slice
+def hibernate(terminal: Terminal, yes: bool) -> None:
     """Save, and give the chips back. Reserving the same name wakes the session."""
-    from tpunb.client.notebook.choices import describe_total
+    from tpunb.client.notebook import choices
 
-    total = describe_total(held := terminal.held())
-    _report_save(terminal, held.hibernate())
-    terminal.say(f"The chips are free.{total}")
+    held, can_ask = terminal.held(), sys.stdin.isatty() and not terminal.as_json
+    try:
+        said = choices.hibernate(held, can_ask and not yes, None)
+    except UnconfirmedError as error:
+        if not click.confirm(f"{error.unsaved}\nGive the chips back all the same?", err=True):
+            raise
+        said = choices.hibernate(held, False, None)
+    assert held.ending
+    terminal.say(in_commands(said), save=_facts_of(held.ending.save), unsaved=held.ending.unsaved)
 
 
-def _report_save(terminal: Terminal, made: Any) -> None:
-    from tpunb.protocol.reports import describe_save
-
-    facts = made and {
-        "name": made.name,
-        **made.model_dump(include={"size", "variables", "left_out"}),
-    }
-    terminal.say(describe_save(made) if made else "There were no variables to save.", save=facts)
+def _facts_of(made: Save | None) -> dict[str, Any] | None:
+    if not made:
+        return None
+    return {"name": made.name, **made.model_dump(include={"size", "variables", "left_out"})}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import io
 import json
 import math
@@ -13,7 +14,7 @@ import click
 
 from tpunb._util.units import plural
 from tpunb.cli.common import Terminal, on_a_slice
-from tpunb.errors import TpunbError
+from tpunb.errors import ReservationError, TpunbError
 
 
 @click.command()
@@ -69,12 +70,33 @@ def pull(terminal: Terminal, variable: str, host: str | None, to: Path | None) -
 @click.option("--to", default=".", help="The folder to write into.")
 @click.option("--host", "hosts", help="Only these hosts, like 0,2-3.")
 @click.option("--overwrite", is_flag=True, help="Replace files here that differ.")
+@click.option("--run", help="Take what this run kept with --keep: its id, or last.")
 @on_a_slice
-def fetch(terminal: Terminal, paths: tuple[str, ...], **options: Any) -> None:
-    """Copy files, folders or globs here from the hosts."""
-    held = terminal.held()
-    files = [str(file) for path in paths for file in held.fetch(path, **options)]
-    terminal.say(f"Fetched {plural(len(files), 'file')} into {options['to']}.", files=files)
+def fetch(
+    terminal: Terminal,
+    paths: tuple[str, ...],
+    to: str,
+    hosts: str | None,
+    overwrite: bool,
+    run: str | None,
+) -> None:
+    """Copy files, folders or globs here: from the hosts, or with no slice held from the store."""
+    held, origin = None, ""
+    with contextlib.suppress(ReservationError):
+        held = None if run else terminal.held()
+    if held:
+        files = [
+            f for path in paths for f in held.fetch(path, to, hosts=hosts, overwrite=overwrite)
+        ]
+    elif hosts:
+        raise TpunbError("--host needs a held slice.", "In the store, write host-N/PATH instead.")
+    else:
+        name, target = (terminal.name, None) if run else terminal.last_session()
+        files, origins = terminal.connect(target)._fetch(name, paths, to, run, overwrite)
+        origin = f", from {' and '.join(dict.fromkeys(origins))}"
+    terminal.say(
+        f"Fetched {plural(len(files), 'file')} into {to}{origin}.", files=list(map(str, files))
+    )
 
 
 @click.command()

@@ -27,7 +27,7 @@ def status(cluster: str | None, as_json: bool) -> None:
     others = (
         []
         if cluster
-        else [r.target for r in registry.all_records()] + [r.target for r in records.all_records()]
+        else [r.target for r in registry.all_records()] + [r.target for r in records.unreleased()]
     )
     failed, own = None, []
     for target in dict.fromkeys([chosen, *others]):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tpunb.client.cells import RunningCell
 from tpunb.client.connection import Connection
-from tpunb.client.reserving import job
+from tpunb.client.reserving import job, registry
 from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.reserving.scaling import undo_growth
 from tpunb.client.transfer.stream import OnProgress
@@ -35,12 +35,14 @@ class Attachment:
         self._control = Connection(driver_url, wire.CONTROL, record, self._diagnose)
         self._bulk = Connection(driver_url, wire.BULK, record, self._diagnose)
         self._control.on_ended = self._on_ended
+        self._control.find_successor = self._bulk.find_successor = self._find_successor
+        self.follows_resizes = True  # that another client makes
         self._is_releasing = False
         self.caveat: str | None = None  # what its holder should be warned of
         self._overflow_path: str | None = None
         self._background: RunningCell | None = None
         self._synced = record.synced_folders()
-        self._starts = self._revision = 0
+        self._starts = 0
         # Where this process's functions have their globals. The magics set the notebook's.
         self.side = Side(vars(sys.modules["__main__"]), "cloudpickle")
         self.on_progress: OnProgress | None = None  # of each transfer
@@ -55,6 +57,11 @@ class Attachment:
         """Whether it is known to be gone. Unlike `is_held`, this asks nobody."""
         return self._control.ended is not None
 
+    @property
+    def ending(self) -> m.Ended | None:
+        """Once it is known to be gone: the driver's account of that, if it gave one."""
+        return getattr(self._control.ended, "ending", None)
+
     def is_held(self) -> bool:
         """Asks the cluster whether it is still held.
 
@@ -65,7 +72,11 @@ class Attachment:
             if not tpu_slice.is_held():
                 tpu_slice = cluster.reserve("4x4 v6e")
         """
-        return not (self._control.ended or self._diagnose())
+        if self._control.ended:
+            return False
+        gone = self._diagnose(self._record)
+        ending = getattr(gone, "ending", None)
+        return not gone or bool(ending and ending.moved_to and self._find_successor())
 
     def ask(self, request: m.RequestBody, timeout_s: float = float("inf")) -> Any:
         """For the magics: the value that the driver or a kernel answers with."""
@@ -95,23 +106,14 @@ class Attachment:
         self._control.close()
         self._bulk.close()
 
-    def _has(self, revision: int) -> bool:
-        return bool(self.hosts) and self._revision >= revision
-
-    def _require(self, revision: int, ability: str) -> None:
-        if self.hosts and not self._has(revision):
-            raise TpunbError(
-                f"This slice was reserved by an earlier tpunb, which cannot {ability}.",
-                "Hibernate it or pull what you need, and reserve it again.",
-            )
-
     def _note(self, status: m.Status) -> None:
         if status.starts != self._starts:
             for folder in self._synced.values():
                 folder.forget()
-        self._hosts, self._starts, self._revision = status.hosts, status.starts, status.revision
+        self._hosts = status.hosts
+        self._starts = status.starts
 
-    def _on_ended(self, _reason: str) -> None:
+    def _on_ended(self) -> None:
         def tidy() -> None:
             with contextlib.suppress(TpunbError):
                 if (api := self._target.api()) and job.wait_for_end(api, self.job_id):
@@ -125,8 +127,28 @@ class Attachment:
             raise self._control.ended.with_traceback(None)
         return self._bulk.ask(request)
 
-    def _diagnose(self) -> TpunbError | None:
+    def _diagnose(self, record: SliceRecord) -> TpunbError | None:
         try:
-            return job.why_gone(self._target, self._record)
+            return job.why_gone(self._target, record)
         except ClusterError:
             return None
+
+    def _find_successor(self) -> tuple[str, SliceRecord] | None:
+        record = registry.find(self.cluster_name, self.name)
+        if not (record and self.follows_resizes):
+            return None
+        try:
+            url = job.find_driver(self._target, record, lambda: None)
+        except TpunbError:
+            return None
+        if record.job_id != self.job_id:
+            self._take_up(record, url)
+        return url, record
+
+    def _take_up(self, record: SliceRecord, driver_url: str) -> None:
+        """From now on this stands for that slice."""
+        self._record = record
+        self._driver_url = driver_url
+        self.job_id = record.job_id
+        self._hosts = []
+        self._starts = 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tpunb.client.notebook.arguments import split_names
 from tpunb.client.remote import Remote
-from tpunb.errors import CellError, TpunbError
+from tpunb.errors import TpunbError
 from tpunb.protocol.leaves import LEAVES_TYPE, Leaf, first_difference
 
 _MODULE = "tpunb.host.kernel.diagnostics.equality"
@@ -15,16 +15,7 @@ _CELL = "__import__('importlib').import_module({!r}).show_leaves(globals(), {!r}
 
 def check_variables(remote: Remote, typed: Sequence[str]) -> dict[str, str | None]:
     names = split_names(typed)
-    try:
-        result = remote.run(_CELL.format(_MODULE, names), label="%tpu_check")
-    except CellError as error:
-        raised = error.result and error.result.hosts[0].error
-        if raised and raised.name == "ModuleNotFoundError":
-            raise TpunbError(
-                "This slice was reserved by an earlier tpunb, whose hosts cannot compare values.",
-                "Reserve a new one, or compare them here after %tpu_pull.",
-            ) from None
-        raise
+    result = remote.run(_CELL.format(_MODULE, names), label="%tpu_check")
     described = {
         host: shown[LEAVES_TYPE]
         for host, own in result.hosts.items()

@@ -6,8 +6,9 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tpunb import settings
 from tpunb.client.connection import SecretRefused
@@ -28,9 +29,9 @@ from tpunb.client.reserving.ownership import check_owner
 from tpunb.client.reserving.pricing import Dollars, terms_for
 from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.reserving.scaling import undo_growth
-from tpunb.client.runs.library import RunLibrary, warn_of
+from tpunb.client.runs.library import RunLibrary, find_runs, warn_of
 from tpunb.client.runs.run import Run
-from tpunb.client.saves import asleep, records
+from tpunb.client.saves import fetching, records, stored
 from tpunb.client.saves.records import SessionRecord
 from tpunb.client.saves.resize import move_session
 from tpunb.client.saves.saving import Meshes, Names, load_request
@@ -55,6 +56,10 @@ class Holding:
     job: SliceJob
     age_s: float
     status: m.Status | None
+
+
+def _give_up() -> None:
+    raise ReservationError("Its driver is only just starting.")
 
 
 def connect(target: str | None = None, *, context: str | None = None) -> Cluster:
@@ -160,7 +165,7 @@ class Cluster:
             guard: `agree`, the default, has hosts agree before each launch that communicates.
                 `detect` only compares them afterwards, which suits very short steps.
             store: Where to save: `gs://…`, `s3://…`, a folder that all hosts share, or `none`.
-                By default the session's last one, else the cluster's bucket or the emulator's.
+                By default the session's last one, else the cluster's bucket, else the head's disk.
             autosave: Save this often, between cells or between a loop's steps. `off` ends that.
             fresh: Start empty, and leave a hibernated session asleep.
             mesh: For a wake on another shape, as for `Slice.load`.
@@ -188,7 +193,10 @@ class Cluster:
         request = reserve_request(wait, idle, env, pip, guard)
         keep, wake = keep_request(self._target, store, autosave), load_request(None, mesh, without)
         keep.is_fresh = fresh
-        request.terms = terms_for(self._target, wanted, price, budget, max_time)
+        session = None if fresh else records.find(self.name, name)
+        request.terms = terms_for(
+            self._target, wanted, price, budget, max_time, earlier=session.limits if session else None
+        )
         paths = [sync] if isinstance(sync, str | os.PathLike) else list(sync)
         # A project or a wheel can be installed only once it is there.
         local = request.install if paths and names_local_files(request.install) else None
@@ -276,21 +284,21 @@ class Cluster:
             return self._claims.attach_and_reserve(record, request, report)
 
         try:
-            new = move_session(
-                held, slices * wanted.devices, wanted.chip.name, reserve, request, load, report
-            )
+            new = move_session(held, slices * wanted.devices, reserve, request, load, report)
         except BaseException as error:
             if started:
                 self._claims.abandon(record)
             self._claims.attached[held.name] = held
             kept = f"{held.name} stays on its {held.size}."
+            if not held.is_held():
+                kept = f"{held.name} was not resized, since its slice went meanwhile."
             if isinstance(error, KeyboardInterrupt):
                 raise stopped(f"Stopped. {kept}") from None
             if isinstance(error, TpunbError):
                 raise type(error)(kept, str(error).replace("Nothing is held. ", "")) from None
             raise
         report("Releasing the old slice", "")
-        held.release()
+        held._see_chips_free()
         return new
 
     def saves(
@@ -315,7 +323,56 @@ class Cluster:
         if isinstance(held := self.attach(name), Slice) and store is None:
             with contextlib.suppress(HostLostError):
                 return held.delete_saves(*doomed)
-        return asleep.list_saves(self._target, name, keep, doomed, is_held=held is not None)
+        return stored.list_saves(self._target, name, keep, doomed, is_held=held is not None)
+
+    def fetch(
+        self,
+        name: str | None,
+        *paths: str,
+        to: str | os.PathLike[str] = ".",
+        run: str | None = None,
+        overwrite: bool = False,
+    ) -> list[Path]:
+        """Copies a session's files here from its store. It needs no slice.
+
+        Each path is taken from the newest save, or run with `--keep`, that has a match for it.
+
+        Args:
+            name: The session: what its slice was held as. With `run`, it may be None.
+            *paths: Files, folders or globs, as they were on the hosts.
+            to: The folder here to write into.
+            run: Take them only from what this run kept: its id, or `last`.
+            overwrite: Replace files here that differ.
+
+        Returns:
+            The files that were written.
+
+        Raises:
+            TpunbError: No file matches, or one here would change without `overwrite`.
+
+        Example:
+            cluster.fetch("train", "results.npy", "checkpoints", to="home")
+        """
+        return self._fetch(name, paths, to, run, overwrite)[0]
+
+    def _fetch(
+        self,
+        name: str | None,
+        paths: Sequence[str],
+        to: str | os.PathLike[str],
+        run: str | None,
+        overwrite: bool,
+    ) -> tuple[list[Path], list[str]]:
+        """Also returns where they came from."""
+        if run:
+            export = fetching.export_of_run(find_runs(self.runs(name), [run])[0].record, paths)
+        else:
+            name = slice_name(name)
+            place = stored.place_of(self._target, name, keep_request(self._target, None, None))
+            runs = [found.record for found in self.runs(name)]
+            is_known = records.find(self.name, name) is not None
+            export = fetching.export_of_session(place, is_known, runs, paths)
+        return fetching.fetch_stored(self, export, Path(to).expanduser(), overwrite)
 
     def runs(self, name: str | None = None, *, refresh: bool = False) -> list[Run]:
         """Lists the records of your runs here, whether or not their slices are still held.
@@ -344,7 +401,7 @@ class Cluster:
             for session in cluster.hibernated():
                 cluster.reserve(session.shape, name=session.name)
         """
-        return asleep.hibernated(self._target)
+        return stored.hibernated(self._target)
 
     def driver(
         self,
@@ -422,8 +479,7 @@ class Cluster:
         """
         name = slice_name(name)
         record = self._claims.submitted_record(name) and self._claims.live_record(name)
-        found = self._claims.job_named(name)
-        if found is None:
+        if not (found := self._claims.jobs_named(name)):
             mine = [
                 held.name for held in job.live_on(self._target) if held.owner == settings.owner()
             ]
@@ -431,17 +487,25 @@ class Cluster:
                 f"No slice is held as {name} on {self.name}.",
                 f"You hold: {', '.join(mine)}." if mine else "%tpu_status lists who holds what.",
             )
-        check_owner(found, force, "release it")
-        if record and record.job_id == found.job_id and not force:
-            self._claims.end(record)
-        elif api := self._target.api():
-            job.stop(api, found.job_id)
-            if record and record.job_id == found.job_id:
-                registry.forget(record)
+        check_owner(found[0], force, "release it")
+        stopped_jobs = [own.job_id for own in found]
+        if record and record.job_id in stopped_jobs and found[0].owner == settings.owner():
+            with contextlib.suppress(TpunbError):  # if its driver cannot be reached, Ray ends it
+                held = self._claims.attach(record, _give_up)
+                held.follows_resizes = False
+                held.release()
+                stopped_jobs.remove(record.job_id)
+        for job_id in stopped_jobs if (api := self._target.api()) else ():
+            assert api
+            job.stop(api, job_id)
+        self._claims.attached.pop(name, None)
+        if (left := registry.find(self.name, name)) and left.job_id in stopped_jobs:
+            registry.forget(left)
+        if stopped_jobs:
             undo_growth(self._target)
-        session = records.find(self.name, name)
-        if session and session.job_id == found.job_id:
-            asleep.end_session(self._target, session)
+            session = records.find(self.name, name)
+            if session and session.job_id in [own.job_id for own in found]:
+                stored.release(self._target, session, stopped_jobs)
 
     def slices(self) -> list[ClusterSlice]:
         """Lists the physical slices that the cluster has now.

@@ -35,9 +35,19 @@ _HEARTBEAT_S = 20
 _TICK_S = 0.1
 _ACKNOWLEDGE_S = 0.1
 _REMEMBERED_CELLS = 200
+_UNKNOWN_OUTCOME = "The slice was resized while this notebook was cut off, and this may have run."
 
 # Why the driver's job is over, or None if it lives or the cluster does not say.
-Diagnose = Callable[[], TpunbError | None]
+Diagnose = Callable[[SliceRecord], TpunbError | None]
+# After a resize: the new slice's driver and record, or None if this connection is not to follow.
+FindSuccessor = Callable[[], tuple[str, SliceRecord] | None]
+
+
+class _Gone(Exception):
+    def __init__(self, error: TpunbError, was_told: bool) -> None:
+        """With `was_told`, every answer that the driver gave has arrived."""
+        self.error = error
+        self.was_told = was_told
 
 
 class SecretRefused(ClusterError):
@@ -52,6 +62,8 @@ class Call:
         self.kind = None if isinstance(body, m.GetStatus | m.GetMetrics) else type(body).__name__
         self.is_cell = isinstance(body, m.Run | m.Join)
         self.is_wait = isinstance(body, m.Reserve | m.Restart | m.ResumableRun)  # perhaps hours
+        self.is_reservation = isinstance(body, m.Reserve)
+        self.was_sent = False
         self.data = wire.encode(m.Request(id=self.id, body=body))
         logs.hide(getattr(body, "env", {}).values())
         # Kept apart from the events, so that a KeyboardInterrupt cannot lose it.
@@ -121,7 +133,8 @@ class Connection:
         self._unacknowledged: dict[str, int] = {}  # the latest seq, by cell
         self._afterwords: dict[str, Callable[[list[m.Piece]], None]] = {}
         self.ended: TpunbError | None = None
-        self.on_ended: Callable[[str], None] = lambda reason: None
+        self.on_ended: Callable[[], None] = lambda: None
+        self.find_successor: FindSuccessor = lambda: None
         self.on_comm: Callable[[m.Comm], None] = lambda event: None
 
     def url_of(self, channel: str) -> str:
@@ -176,7 +189,7 @@ class Connection:
     async def _run(self) -> None:
         failure: TpunbError = ClusterError("The connection to the slice was closed.")
         try:
-            await self._stay_connected()
+            await self._follow_the_session()
         except TpunbError as error:
             failure = error
             self._log(f"{type(error).__name__}: {error}")
@@ -185,6 +198,26 @@ class Connection:
             calls, self._calls, self._task, self._next_seq = self._calls, {}, None, None
             for call in calls.values():
                 call.settle(self.ended or failure)
+
+    async def _follow_the_session(self) -> None:
+        """What the old slice of a resize left unanswered never began, so the new one is asked."""
+        while True:
+            try:
+                return await self._stay_connected()
+            except _Gone as gone:
+                ending = getattr(gone.error, "ending", None)
+                found = ending and ending.moved_to and await asyncio.to_thread(self.find_successor)
+                if not found:
+                    self.ended = gone.error
+                    if gone.was_told:
+                        self.on_ended()
+                    raise gone.error from None
+                if self._channel == wire.CONTROL and not gone.was_told:
+                    for call in [c for c in self._calls.values() if c.was_sent and c.kind]:
+                        self._calls.pop(call.id).settle(ClusterError(_UNKNOWN_OUTCOME))
+                self._base_url, self._record = found
+                self._next_seq = None
+                logs.hide([self._record.secret])
 
     async def _stay_connected(self) -> None:
         while self._calls:
@@ -230,10 +263,11 @@ class Connection:
             except (WebSocketException, OSError, EOFError) as error:
                 if not warned:
                     self._log(f"Cannot connect: {type(error).__name__}: {error}")
-            self.ended = await asyncio.to_thread(self._diagnose)
+            if gone := await asyncio.to_thread(self._diagnose, self._record):
+                raise _Gone(gone, was_told=False)
             patience_s = AWAY_S if any(c.is_wait for c in self._calls.values()) else _RECONNECT_S
-            if self.ended or time.monotonic() > dropped_at + patience_s:
-                raise self.ended or ClusterError(
+            if time.monotonic() > dropped_at + patience_s:
+                raise ClusterError(
                     f"No contact with the slice's driver for {format_duration(patience_s)}.",
                     "The slice may still be held, and a cell may still be running on it. "
                     "Check the network, then try again.",
@@ -249,7 +283,9 @@ class Connection:
             self._outgoing.put_nowait(call)
         with contextlib.suppress(ConnectionClosed):
             while True:
-                await ws.send((await self._outgoing.get()).data)
+                call = await self._outgoing.get()
+                call.was_sent = True
+                await ws.send(call.data)
 
     def _receive(self, event: m.Event) -> None:
         if event.seq is not None:
@@ -263,10 +299,8 @@ class Connection:
         match event.body:
             case m.Hello(next_seq=next_seq):
                 self._next_seq = next_seq
-            case m.Ended(reason=reason, at=at):
-                self.ended = job.ended_error(self._record, reason, at)
-                self.on_ended(reason)
-                raise self.ended
+            case m.Ended():
+                raise _Gone(job.ended_error(self._record, event.body), was_told=True)
             case m.Notice() if self._is_replay:
                 pass
             case m.Notice(text=text):
@@ -279,7 +313,9 @@ class Connection:
                 self.on_comm(event.body)
             case m.Stage():
                 for call in self._calls.values():
-                    call.deliver(event.body)
+                    # Another client's "Waiting" must not pass for this call's own.
+                    if event.request in (None, call.id) or call.is_reservation:
+                        call.deliver(event.body)
             case m.Failure(kind=kind, message=message) if event.request is None:
                 raise error_named(kind, message)
             case m.Output():

@@ -6,10 +6,10 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from tpunb._util.hostsets import parse_hosts
-from tpunb._util.units import MAX_DURATION_S, format_bytes, parse_duration
+from tpunb._util.units import format_bytes, parse_duration
 from tpunb.client.attachment import ANSWER_S
 from tpunb.client.cells import OnOutput, RunningCell
 from tpunb.client.connection import Call, Connection, SecretRefused
@@ -193,17 +193,12 @@ class Remote(Moving):
         argv: list[str] | None = None,
     ) -> RunningCell:
         """For the magics: a cell that has yet to be sent."""
-        if background and (background.then or background.keep):
-            self._require(1, "act when a cell ends")
-            if (background.keep or background.then == "hibernate") and not self._keeping().store:
-                raise SaveError(
-                    "--keep and --then hibernate need a store, and this slice has none.",
-                    "Run its %tpu_slice line again with --store gs://BUCKET, or a shared folder.",
-                )
-        if argv and not self._has(1):
-            self.run(f"__import__('sys').argv, __file__ = {argv!r}, {argv[0]!r}")
-        if watching and watching.show:
-            self._require(1, "show only some hosts")
+        needs_store = background and (background.keep or background.then == "hibernate")
+        if needs_store and not self.status().keeping.store:
+            raise SaveError(
+                "--keep and --then hibernate need a store, and this slice has none.",
+                "Run its %tpu_slice line again with --store gs://BUCKET, or a shared folder.",
+            )
         if (size := len(code.encode(errors="backslashreplace"))) > wire.MAX_CODE_BYTES:
             raise CellError(
                 f"The cell is {format_bytes(size)}, over the limit of "
@@ -217,8 +212,6 @@ class Remote(Moving):
                 raise TpunbError(
                     "--timeout 0 would stop the cell at once.", "Leave it out for none."
                 )
-        if resume:
-            self._keeping()
         request = (m.ResumableRun if resume else m.Run)(
             code=code,
             hosts=None if hosts is None else parse_hosts(hosts, len(self.hosts)),
@@ -226,9 +219,9 @@ class Remote(Moving):
             label=label,
             first_line=first_line,
             profile=profile,
-            argv=argv if argv and self._has(1) else [],
-            background=background if background and self._has(1) else None,
-            watching=watching if watching and self._has(1) else None,
+            argv=argv or [],
+            background=background,
+            watching=watching,
         )
         self._ship_changes()
         return RunningCell(self._control, Call(request), request)
@@ -327,25 +320,32 @@ class Remote(Moving):
         Example:
             tpu_slice.release()
         """
+        self._release("release")
+
+    def _release(self, cause: Literal["release", "release after an error"]) -> bool:
+        """Returns whether Ray had to end it, since its driver did not."""
         self._is_releasing = True
         if not self._control.ended:
-            # The driver answers by ending, which raises. If it cannot be asked, Ray ends it.
+            # The driver answers by ending, which raises.
             try:
-                self._control.ask(m.Release(), ANSWER_S)
+                self._control.ask(m.End(cause=cause), ANSWER_S)
             except SecretRefused:
                 self._check_still_mine()
             except TpunbError:
                 pass
-        if (api := self._target.api()) and not (
-            self._control.ended and job.wait_for_end(api, self.job_id)
-        ):
+        had_to_be_stopped = not self._control.ended
+        self._see_chips_free()
+        return had_to_be_stopped
+
+    def _see_chips_free(self) -> None:
+        api = self._target.api()
+        if api and not (self._control.ended and job.wait_for_end(api, self.job_id)):
             job.stop(api, self.job_id)
         registry.forget(self._record)
         undo_growth(self._target)
         self.detach()
-        self._control.ended = self._control.ended or job.ended_error(
-            self._record, "it was released"
-        )
+        if not self._control.ended:
+            self._control.ended = job.ended_error(self._record, m.Ended(reason="it was released"))
 
     def extend(self, by: Duration) -> None:
         """Lengthens the idle limit, up to 7 days, and starts its count again.
@@ -356,27 +356,10 @@ class Remote(Moving):
         Example:
             tpu_slice.extend("2h")
         """
-        by_s = parse_duration(by, "by")
-        if self._has(1):
-            self._control.ask(m.Extend(by_s=by_s), ANSWER_S)
-            return
-        limit_s = min(MAX_DURATION_S, self.status().idle_limit_s + by_s)
-        self._control.ask(m.Reserve(wait_s=0, idle_s=limit_s), ANSWER_S)
+        self._control.ask(m.Extend(by_s=parse_duration(by, "by")), ANSWER_S)
 
     def _follow(self, request: m.Reserve, on_stage: OnStage) -> None:
-        if (terms := request.terms) and not self.status().revision:
-            if terms.budget or terms.max_s or terms.is_price_given:
-                self._require(1, "keep to a price, a budget or a time limit")
-            request = request.model_copy(update={"terms": None})
         self._note(follow_stages(self._control.send(Call(request)), self._watching(on_stage)))
-
-    def _keeping(self) -> m.Keeping:
-        if (keeping := self.status().keeping) is None:
-            raise SaveError(
-                "This slice was reserved by an earlier tpunb, which cannot save.",
-                "Pull what you need, release it, and reserve a new one.",
-            )
-        return keeping
 
     def _watching(self, on_stage: OnStage) -> OnStage:
         return on_stage

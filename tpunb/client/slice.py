@@ -26,9 +26,7 @@ if TYPE_CHECKING:
 
 
 def cost_of(shape: Shape, slices: int, status: m.Status) -> Cost:
-    known = (
-        status.spending.model_dump(exclude={"warning", "is_price_given"}) if status.spending else {}
-    )
+    known = status.spending.model_dump(include={"idle_s", "price", "budget", "max_s"})
     emulated = any(host.emulated for host in status.hosts)
     return Cost(shape.chips * slices, status.held_s, emulated=emulated, **known)
 
@@ -52,8 +50,7 @@ class Slice(Saving):
 
     def __init__(self, target: Target, record: SliceRecord, driver_url: str) -> None:
         super().__init__(target, record, driver_url)
-        self.shape, self.slices = parse_shape(record.shape), record.slices
-        self.size = format_slices(self.shape, self.slices)
+        self._take_up(record, driver_url)
 
     def __repr__(self) -> str:
         emulated = ", emulated" if any(host.emulated for host in self._hosts) else ""
@@ -132,6 +129,12 @@ class Slice(Saving):
         report = self._control.ask(request, ANSWER_S)
         assert isinstance(report, m.Metrics)
         return report
+
+    def _take_up(self, record: SliceRecord, driver_url: str) -> None:
+        super()._take_up(record, driver_url)
+        self.shape = parse_shape(record.shape)
+        self.slices = record.slices
+        self.size = format_slices(self.shape, self.slices)
 
     def _history(self, request: m.GetMetrics) -> MetricsHistory:
         from tpunb.client.metrics import MetricsHistory, chips_of

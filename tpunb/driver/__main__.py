@@ -7,7 +7,6 @@ import asyncio
 import gc
 import logging
 import os
-import signal
 
 import ray
 
@@ -18,6 +17,7 @@ from tpunb.driver.placement.slice_actors import SliceActors
 from tpunb.driver.secret import Key
 from tpunb.driver.server import Server
 from tpunb.driver.session import Session
+from tpunb.driver.sigterm import save_on_sigterm
 from tpunb.hardware.inventory import Holder
 from tpunb.hardware.parsing import parse_shape
 from tpunb.protocol import wire
@@ -32,16 +32,14 @@ async def serve(arguments: argparse.Namespace) -> None:
         actors = SliceActors(Reservation(demand))
     else:
         actors = HeadActor()
-    session = Session(actors, arguments.owner, arguments.name)
-    session.runs.folder, session.runs.job_id = head_folder(arguments.owner), arguments.job
+    address = ray.util.get_node_ip_address()
+    session = Session(actors, arguments.owner, arguments.name, arguments.job, address)
+    session.runs.folder = head_folder(arguments.owner)
+    save_on_sigterm(session)
     key = Key(arguments.secret_sha256)
     print(wire.key_line(str(key.path)))
     server = Server(session, arguments.job, key)
-    address = ray.util.get_node_ip_address()
     print(wire.listening_line(address, await server.listen(address)), flush=True)
-    asyncio.get_running_loop().add_signal_handler(
-        signal.SIGTERM, session.end_soon, "its Ray job was stopped"
-    )
     ended = await session.run_until_ended(lambda: server.clients)
     print(wire.ended_line(ended), flush=True)
     key.remove()

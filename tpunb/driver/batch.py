@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
-import signal
+import shlex
 import sys
 import uuid
 from pathlib import Path
@@ -16,18 +17,22 @@ import ray
 
 from tpunb._util.hostsets import host_label, label_lines
 from tpunb.driver import job_files
+from tpunb.driver.ending.table import Cause
 from tpunb.driver.placement.reservation import Demand, Reservation
 from tpunb.driver.placement.slice_actors import SliceActors
 from tpunb.driver.saves.unattended import RESUMABLE_AUTOSAVE_S
 from tpunb.driver.session import Session
+from tpunb.driver.sigterm import save_on_sigterm
+from tpunb.driver.state import State
 from tpunb.errors import HostLostError, OutOfStepError, TpunbError, error_named
 from tpunb.hardware.inventory import Holder
 from tpunb.hardware.parsing import parse_shape
 from tpunb.hardware.prices import Cost
+from tpunb.hardware.shapes import command_line_form
 from tpunb.protocol import batch, versions, wire
 from tpunb.protocol import messages as m
 from tpunb.protocol.host_calls import AdoptWorkingDir, UsePackages
-from tpunb.protocol.reports import describe_errors, describe_restored
+from tpunb.protocol.reports import describe_errors, describe_restored, describe_save
 from tpunb.protocol.saves import Save
 from tpunb.store.runs import head_folder
 
@@ -46,8 +51,12 @@ class Batch:
         holder = Holder.of_job(plan.job_id, plan.owner, plan.name)
         reservation = Reservation(Demand(parse_shape(plan.shape), plan.slices, holder))
         self._plan, self._hosts = plan, 0
-        self.session = Session(SliceActors(reservation), plan.owner, plan.name)
-        self.session.runs.folder, self.session.runs.job_id = head_folder(plan.owner), plan.job_id
+        address = ray.util.get_node_ip_address()
+        self.session = Session(
+            SliceActors(reservation), plan.owner, plan.name, plan.job_id, address
+        )
+        self.session.runs.folder = head_folder(plan.owner)
+        self.session.offers_rescues = False
         self.outputs: dict[int, list[dict[str, Any]]] = {}  # by notebook cell
         self._step_after: dict[int, int] = {}  # by how many cells had ended
 
@@ -57,11 +66,9 @@ class Batch:
             self._hosts = len(status.hosts)
             if warning := versions.jax_warning(host.jax_version for host in status.hosts):
                 print(f"tpunb: {warning}", flush=True)
-            if keep := self._plan.keep:
-                await self._choose_store(keep)
+            await self._choose_store(self._plan.keep)
             await self._adopt_files()
             await self._run_with_retries()
-            await self.session.handle(m.Request(id="end", body=m.EndSession()))
             return 0
         except _Failed as failure:
             return int(failure.args[0])
@@ -88,12 +95,48 @@ class Batch:
                 if keeper.latest and keeper.latest.id != (save and save.id):
                     save, cells_ended = keeper.latest, keeper.latest_after
 
+    async def fetch(self) -> str | None:
+        """Copies the files of --fetch to the head, and returns their folder."""
+        session = self.session
+        if State.HOST_LOST in session.kernels.gate:  # a crashed kernel leaves its folder whole
+            with contextlib.suppress(TpunbError):
+                if await session.kernels.hosts.actors.is_intact():
+                    await self._ask(m.Restart(keep=False), [])
+        return await job_files.collect(session.relay, self._plan.fetch, self._hosts)
+
+    def end(self, code: int) -> None:
+        ending = self.session.ending
+        if not self._hosts:
+            ending.at_once("the job is over")
+        elif ending.cause not in (Cause.IDLE, Cause.LIMIT, Cause.SIGTERM):  # each ends it, saved
+            cause = Cause.RELEASE_AFTER_ERROR if code else Cause.THEN_RELEASE
+            ending.begin(cause, "the job is over")
+
+    def describe_end(self, ended: m.Ended) -> str | None:
+        """If it ended before its time."""
+        lines = [ended.unsaved] if ended.unsaved else []
+        if ended.save and ended.is_saved:
+            plan, store = self._plan, self.session.keeper.store.name
+            options = f"--slices {plan.slices} " if plan.slices > 1 else ""
+            options += f"--store {shlex.quote(store or '')} " if plan.keep.store else ""
+            options += "".join(f"--env {name} " for name in ended.env_names)
+            shape = command_line_form(parse_shape(plan.shape))
+            lines = [
+                describe_save(ended.save),
+                f"Wake it with: tpunb reserve {shape} {options}--name {plan.name}",
+            ]
+        return "\n".join([f"The slice went: {ended.reason}.", *lines]) if lines else None
+
     async def _choose_store(self, keep: m.Keep) -> None:
-        self.session.keeper.reruns_cells = True
+        plan = self._plan
+        self.session.keeper.reruns_cells = plan.retries > 0
         keeping = (await self._ask(keep, [])).keeping
         if not keeping.store:
-            print("tpunb: With no store, a retry starts from the top. Add --store.", flush=True)
-        elif keep.autosave_s is None:
+            if keep.store is None:
+                print(f"tpunb: {keeping.remark}", flush=True)
+            if plan.retries:
+                print("tpunb: With no store, a retry starts from the top. Add --store.", flush=True)
+        elif keep.autosave_s is None and (plan.retries or keep.store):
             await self._ask(m.Keep(autosave_s=RESUMABLE_AUTOSAVE_S), [])
 
     async def _adopt_files(self) -> None:
@@ -137,6 +180,8 @@ class Batch:
 
     async def _ask(self, body: Any, outputs: list[dict[str, Any]]) -> Any:
         request, journal = m.Request(id=uuid.uuid4().hex, body=body), self.session.journal
+        if ended := self.session.ending.ended:
+            raise TpunbError(f"The slice went: {ended.reason}.")
         events = journal.follow(journal.next_seq)
         await self.session.handle(request)
         async for data in events:
@@ -181,19 +226,17 @@ def _error_output(name: str, text: str) -> dict[str, Any]:
 
 async def main(plan: batch.Plan) -> None:
     job = Batch(plan)
-    asyncio.get_running_loop().add_signal_handler(
-        signal.SIGTERM, job.session.end_soon, "its job was stopped"
-    )
+    save_on_sigterm(job.session)
     holding = asyncio.create_task(job.session.run_until_ended(lambda: 1))
     code, files = await job.run(), None
-    if plan.fetch and (host_count := len(job.session.kernels.hosts.by_index)):
+    if plan.fetch and job.session.kernels.hosts.by_index:
         async with job.session.ending.keeping_files:
-            files = await job_files.collect(job.session.relay, plan.fetch, host_count)
+            files = await job.fetch()
+    job.end(code)
+    if said := job.describe_end(await holding):
+        print(f"tpunb: {said}", flush=True)
     if (cost := job.cost()).held_s:
         print(f"tpunb: The job cost {cost}.", flush=True)
-    if not job.session.ending.limit:  # which ends it once it is saved
-        job.session.end_soon("the job is over")
-    await holding
     print(
         batch.result_line(
             batch.Result(exit_code=code, notebook=plan.notebook, outputs=job.outputs, files=files)

@@ -14,18 +14,18 @@ from tpunb.driver.transfer import Relay
 from tpunb.errors import TpunbError
 from tpunb.protocol import messages as m
 from tpunb.protocol.fetching import Wanted, choose_files
+from tpunb.store.export import FOLDER_PREFIX
 
-_PREFIX = "tpunb-job-files-"
 _KEPT_S = 7 * 86400
 
 
 async def collect(relay: Relay, patterns: list[str], host_count: int) -> str | None:
     """Returns the folder, unless there was nothing. It prints what it could not take."""
-    for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+    for old in Path(tempfile.gettempdir()).glob(f"{FOLDER_PREFIX}*"):
         with contextlib.suppress(OSError):
             if old.stat().st_mtime < time.time() - _KEPT_S:
                 shutil.rmtree(old)
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    folder = Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX))
     for pattern in patterns:
         parcel = uuid.uuid4().hex
         try:

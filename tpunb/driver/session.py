@@ -9,23 +9,29 @@ import time
 from collections.abc import Callable
 
 from tpunb._util import logs
+from tpunb._util.credentials import secrets_among
 from tpunb._util.waiting import within
-from tpunb.driver.ending import Ending
+from tpunb.driver.ending.after_run import AfterRun
+from tpunb.driver.ending.ending import Ending
+from tpunb.driver.ending.lease import Lease
+from tpunb.driver.ending.meter import Meter
+from tpunb.driver.ending.table import Cause
+from tpunb.driver.ending.upkeep import Upkeep
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.pool import TICK_S, Actors
 from tpunb.driver.hosts.restart import Restarter
 from tpunb.driver.journal import Journal
-from tpunb.driver.lease import Lease
 from tpunb.driver.runs.book import RunBook
+from tpunb.driver.saves.keeper import Keeper
 from tpunb.driver.saves.requests import SaveRequest, SaveRequests
+from tpunb.driver.saves.restoring import Restoring
+from tpunb.driver.saves.session_store import SessionStore
+from tpunb.driver.saves.unattended import Unattended
 from tpunb.driver.side_requests import SideRequests
 from tpunb.driver.state import Action, Event, State
-from tpunb.driver.upkeep import Upkeep
 from tpunb.errors import ClusterError, TpunbError
 from tpunb.protocol import messages as m
-from tpunb.protocol import wire
 from tpunb.protocol.host_calls import ReadLog
-from tpunb.store.addresses import session_folder
 
 _log = logging.getLogger(__name__)
 _REMEMBERED_REQUESTS = 1000
@@ -40,12 +46,17 @@ _JOURNALED = (
     m.Load,
     m.OfferCopy,
     m.TakeCopy,
+    m.Rescue,
+    m.End,
+    m.EndResize,
 )
 _ANSWERED_ONCE = (m.Interrupt, m.Extend, m.CommInput, m.Debug, m.CommitPush, m.ListSaves)
 _POLLS = (m.GetStatus, m.GetMetrics, m.GetCurves, m.ListRuns)
-_RELEASED = "it was released"
+_CHANGES_BESIDE_CELLS = (m.BeginPush, m.CommitPush, m.Debug)
+_ATTENDED = (Cause.RELEASE, Cause.HIBERNATE, Cause.RESIZE)
 _AWAITED = {
     State.RESTARTING: "a restart",
+    State.CLOSING: "the slice's last save",
     State.STORING: "a save or a load",
     State.INSTALLING: "an install",
     State.RUNNING: "an earlier cell",
@@ -55,7 +66,10 @@ _Tasks = dict[str, "asyncio.Task[m.Reply]"]  # by request, oldest first
 
 
 class Session:
-    def __init__(self, actors: Actors, owner: str, name: str) -> None:
+    def __init__(
+        self, actors: Actors, owner: str, name: str, job_id: str, address: str | None = None
+    ) -> None:
+        """`address` is the head's, at which hosts reach the store on its disk."""
         self.journal = Journal()
         self._log_lines = logs.RecentLines("tpunb.driver")
         self._lease = Lease(last_client=time.monotonic())
@@ -67,59 +81,60 @@ class Session:
             self._announce,
         )
         self._restarter = Restarter(self.kernels)
-        self._saves = SaveRequests(
-            self.kernels, self._restarter, self._lease, (owner, name), self._notify
-        )
-        self.keeper = self._saves.keeper
-        self.ending = Ending(
-            self.kernels, self._saves, self._restarter, self._notify, self.end_soon
-        )
-        self._upkeep = Upkeep(self.kernels, self._saves, self._lease, self.ending, self._notify)
-        self.meter = self._upkeep.meter
-        self.runs = RunBook(
-            self.kernels,
-            name,
-            lambda: self.keeper.store and session_folder(self.keeper.store, owner, ""),
-            self.journal.publish,
-        )
+        self.meter = Meter()
+        kernels, restarter, lease = self.kernels, self._restarter, self._lease
+        store = SessionStore(kernels, owner, name, address)
+        keeper = self.keeper = Keeper(kernels, store, job_id, lease, self.meter)
+        restoring = Restoring(kernels, keeper, restarter, lease, self.meter)
+        unattended = Unattended(kernels, keeper, self._notify)
+        self._saves = SaveRequests(kernels, restarter, keeper, restoring, unattended)
+        self.ending = Ending(kernels, self._saves, restarter, self._notify)
+        self._upkeep = Upkeep(kernels, self._saves, lease, self.meter, self.ending, self._notify)
+        self.runs = RunBook(kernels, name, lambda: store.runs_folder, self.journal.publish)
+        self.runs.job_id = job_id
+        self._after_run = AfterRun(self.ending, store, self.runs, self._notify)
+        self.offers_rescues = True  # a batch job has nobody to take one up
         self.keeper.after_save = self.runs.store_now
         self._side_requests = SideRequests(self.kernels, self._upkeep.note_activity, self._notify)
         self.relay = self._side_requests.relay
         self._gate, self._runner = self.kernels.gate, self.kernels.runner
         self._starting: asyncio.Task[None] | None = None
-        self._stage: m.Stage | None = None
+        self._stage: tuple[str, m.Stage] | None = None  # with its request
         self._journaled: _Tasks = {}
         self._answered: _Tasks = {}
         self._running_request = ""
         self._latest_cell: m.LatestCell | None = None  # until a client has seen its end
         self._latest_cell_end = -1
         self._count_clients: Callable[[], int] = lambda: 0
-        self._end_reason = ""
-        self._must_end = asyncio.Event()
 
     async def run_until_ended(self, count_clients: Callable[[], int]) -> m.Ended:
         self._count_clients = count_clients
-        while not self._end_reason:
+        while not (ended := self.ending.ended):
             self._upkeep.tick(bool(self._count_clients()))
             self.kernels.tick()
             self.runs.tick()
             with contextlib.suppress(asyncio.TimeoutError):
-                await within(TICK_S, self._must_end.wait())
+                await within(TICK_S, self.ending.has_ended.wait())
+        was_asked = self.ending.cause in _ATTENDED
         self.ending.cancel()
+        self._after_run.cancel()
+        # What waits through a resize stays unanswered, so that its client asks the new slice.
         for task in filter(None, [self._starting, *self._journaled.values()]):
             task.cancel()
-        await asyncio.sleep(0)  # a hibernation starts the watchers again as it ends
         await self._saves.unattended.stop()
-        await self.runs.close(self._end_reason, was_asked=self._end_reason == _RELEASED)
+        await self.runs.close(ended, was_asked)
         self._gate.apply(Event.SLICE_ENDED)
         await self.kernels.close()
-        ended = m.Ended(reason=self._end_reason, at=time.time())
+        self.keeper.store.close()
         self._announce(ended)
         return ended
 
-    def end_soon(self, reason: str) -> None:
-        self._end_reason = self._end_reason or reason
-        self._must_end.set()
+    def on_sigterm(self) -> None:
+        reason = "its Ray job was stopped"
+        if State.RESERVING in self._gate:
+            self.ending.at_once(reason)
+        else:
+            self.ending.begin(Cause.SIGTERM, reason)
 
     async def read_logs(self) -> str:
         answers = await self.kernels.hosts.try_ask(ReadLog(), wait_s=5)
@@ -131,9 +146,9 @@ class Session:
     async def handle(self, request: m.Request) -> m.Reply | None:
         body = request.body
         logs.request_id.set(request.id)
-        if isinstance(body, m.Release):
-            self.end_soon(_RELEASED)  # the Ended event is the answer
-        elif isinstance(body, m.Seen):
+        if isinstance(body, _CHANGES_BESIDE_CELLS) and not await self._outlasts_closing():
+            return None
+        if isinstance(body, m.Seen):
             self._note_seen(body)
         elif isinstance(body, _ANSWERED_ONCE):
             if request.id not in self._answered:
@@ -147,28 +162,35 @@ class Session:
                 return earlier.result()
         elif isinstance(body, m.Join):
             return m.Failure.of(ClusterError("The driver no longer knows that cell."))
-        elif not self._end_reason:
+        elif not self.ending.ended:
             _remember(self._journaled, request, asyncio.create_task(self._publish_reply(request)))
         return None
 
+    async def _outlasts_closing(self) -> bool:
+        """A change after the last save would be lost, so it waits for what comes of that."""
+        if self.ending.cause is Cause.IDLE:
+            self._upkeep.note_use()
+        while State.CLOSING in self._gate and not self.ending.ended:
+            await self._gate.changed()
+        return not self.ending.ended
+
     async def _publish_reply(self, request: m.Request) -> m.Reply:
         reply, is_due = await self._carry_out(request), False
+        if isinstance(request.body, m.End | m.EndResize) and self.ending.ended:
+            return reply  # the Ended event is its answer
         if isinstance(run := request.body, m.Run) and run.background:
             self.runs.note_refusal(request.id, run, reply)
         if recording := self.runs.of_request(request.id):
             recording.end_as(reply)
-            is_due = await self.ending.after(
+            is_due = await self._after_run.keep(
                 recording, lambda text: self.runs.say(request.id, text)
             )
             self.runs.end(request.id, recording, self.journal.next_seq)
         self._conclude(request.id, reply)
         if recording and is_due:
-            self.ending.carry_out(recording, self._has_work)
+            self._after_run.then(recording, self._has_work)
         if isinstance(request.body, m.Reserve) and State.RESERVING in self._gate:
-            self.end_soon("its reservation failed")
-        if isinstance(reply, m.Saves) and getattr(request.body, "why", "") == "hibernate":
-            for save in reply.saves:
-                self.end_soon(f"it was hibernated as the save {save.name}")
+            self.ending.at_once("its reservation failed")
         return reply
 
     def _conclude(self, request_id: str, reply: m.Reply) -> None:
@@ -204,6 +226,8 @@ class Session:
             case m.Respond():
                 if self._runner.cell and self._running_request == body.request:
                     self._upkeep.note_activity()
+                    if self._runner.cell.asks_for_a_secret:
+                        self.kernels.secrets.add_answers([body.text])
                     self._runner.cell.respond(body)
                 return m.Done()
             case m.Extend():
@@ -215,8 +239,12 @@ class Session:
                 return self.kernels.recorder.report(body, self._status())
             case m.ListRuns() | m.GetCurves() | m.ReadSeries():
                 return self.runs.answer(body)
+            case m.End():
+                return await self._end(body)
+            case m.EndResize():
+                await self.ending.end_resize(body)
             case m.ResumableRun():
-                self.ending.check_open()
+                self._upkeep.note_use()
                 return await self._saves.run_resumable(
                     body,
                     lambda: self._run(request_id, body),
@@ -225,27 +253,33 @@ class Session:
             case m.Run():
                 return await self._run(request_id, body)
             case m.Restart():
-                self._stage, self._latest_cell = None, None
-                if not body.keep:
-                    self.keeper.forget_latest()
-                restored = await self._restarter.restart(body.keep, self.keeper.recover)
+                self._latest_cell = None
+                self._upkeep.note_use()
+                restored = await self._restarter.restart(body.keep)
                 return self._status().model_copy(update={"restored": restored})
             case m.Install():
-                self._stage = None
+                self._upkeep.note_use()
                 return await self.kernels.install(body)
             case _ if isinstance(body, SaveRequest):
-                self._stage = None
-                if isinstance(body, m.EndSession):
-                    self._upkeep.note_use()
                 return await self._saves.carry_out(body, self._status)
             case _:
                 return await self._side_requests.carry_out(body)
         return self._status()
 
+    async def _end(self, request: m.End) -> m.Reply:
+        if State.RESERVING not in self._gate:
+            return await self._saves.counted(self.ending.answer(request))
+        if not request.cause.startswith("release"):
+            raise self._gate.cause(State.RESERVING)
+        self.ending.at_once("it was released")
+        return m.Done()
+
     async def _reserve(self, request: m.Reserve) -> None:
-        self.ending.check_open()
+        if State.GOING in self._gate:
+            raise self._gate.cause(State.GOING)
         kernels = self.kernels
         logs.hide(request.env.values())
+        kernels.secrets.add(secrets_among(request.env.items()))
         changed = {n: value for n, value in request.env.items() if kernels.env.get(n) != value}
         kernels.env.update(changed)
         kernels.settings.forget(changed)
@@ -283,17 +317,16 @@ class Session:
             publish(m.Output(pieces=waits[-1:]))
 
         waits: list[m.Piece] = []
-        self.ending.check_open()
         self._upkeep.note_use()
         if self._gate.state is State.READY:
             for project in self.kernels.packages.take_projects():
                 await self.kernels.install(project)
         await self._gate.admit(Action.CELL, say_waiting)
-        self.ending.check_open()
         if waits:
             publish(m.Output(pieces=[m.Note(text="", lasting=False)]))
         self._upkeep.note_activity()
-        self._running_request, self.keeper.may_wake = request_id, False
+        self._running_request = request_id
+        self._saves.may_wake = False
         self._latest_cell = m.LatestCell(
             request=request_id,
             run=m.Run(**{**dict(request), "type": "run", "code": ""}),
@@ -308,7 +341,10 @@ class Session:
             )
         finally:
             mark.end = time.time()
-            self.keeper.note_change()
+            self.keeper.note_work()
+            offer = self.keeper.stopped.after_cell(self._runner.stopped_in)
+            if offer and self.offers_rescues:
+                publish(m.Output(pieces=[m.Note(text=offer)]))
 
     def _interrupt(self, request_id: str) -> m.Done:
         if self._runner.cell and self._running_request == request_id:
@@ -342,17 +378,17 @@ class Session:
         self._announce(m.Notice(text=text))
 
     def _on_stage(self, name: str, detail: str) -> None:
-        stage = m.Stage(name=name, detail=detail)
+        stage = logs.request_id.get(), m.Stage(name=name, detail=detail)
         if stage != self._stage:
             _log.debug("%s%s%s", name, detail and ": ", detail)
             self._stage = stage
-            self._announce(stage)
+            self.journal.publish(stage[0] or None, stage[1])
 
     def _status(self) -> m.Status:
         now, lease, cell = time.monotonic(), self._lease, self._latest_cell
         return m.Status(
             state=self._gate.shown,
-            held_s=now - (lease.held_since or now),
+            held_s=self.meter.held_s,
             idle_limit_s=lease.idle_limit_s,
             idle_left_s=lease.idle_left_s(now),
             hosts=[host.info for host in self.kernels.hosts.by_index],
@@ -360,9 +396,9 @@ class Session:
             is_expiring=lease.has_warned,
             spending=self.meter.describe(),
             last_run=self.runs.latest(),
-            revision=wire.REVISION,
+            warning=self.ending.warning or self._saves.unattended.room.warning,
             raised_on=self._runner.raised_on,
-            keeping=self.keeper.describe(),
+            keeping=self._saves.describe(),
             latest_cell=cell and cell.model_copy(update={"next_seq": self.journal.next_seq}),
         )
 

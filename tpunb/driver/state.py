@@ -16,11 +16,13 @@ class State(Enum):
     ENDED = auto()
     RESERVING = auto()
     RESTARTING = auto()
+    GOING = auto()  # it saves if it can, and then ends whatever comes of that
     HOST_LOST = auto()  # or a restart failed, and left no usable kernels
     HALTED = auto()  # a TPU core runs nothing more
     OUT_OF_STEP = auto()
     UNRESPONSIVE = auto()
     STUCK = auto()  # a cell has not obeyed its Stop
+    CLOSING = auto()  # it makes its last save, and may yet stay
     STORING = auto()  # the variables are being copied for a save, or loaded from one
     INSTALLING = auto()
     RUNNING = auto()
@@ -49,6 +51,9 @@ class Event(Enum):
     KERNELS_STARTED = auto()
     RESTART_FAILED = auto()
     RESTART_ENDED = auto()
+    CLOSE_BEGAN = auto()
+    CLOSE_CALLED_OFF = auto()
+    CLOSE_BECAME_FINAL = auto()
     SLICE_ENDED = auto()
 
 
@@ -85,6 +90,8 @@ ENTERS = {
     E.HOST_DIED: S.HOST_LOST,
     E.RESTART_BEGAN: S.RESTARTING,
     E.RESTART_FAILED: S.HOST_LOST,
+    E.CLOSE_BEGAN: S.CLOSING,
+    E.CLOSE_BECAME_FINAL: S.GOING,
     E.SLICE_ENDED: S.ENDED,
 }
 LEAVES = {
@@ -97,17 +104,20 @@ LEAVES = {
     E.HOSTS_ANSWERED: {S.UNRESPONSIVE},
     E.KERNELS_STARTED: _OF_THE_KERNELS,
     E.RESTART_ENDED: {S.RESTARTING},
+    E.CLOSE_CALLED_OFF: {S.CLOSING, S.GOING},
 }
 ACCEPTS = {
     #                cell  install restart callback transfer look set_env save
     S.ENDED:        (NO,   NO,     NO,     NO,      NO,      NO,  NO,     NO),
     S.RESERVING:    (NO,   NO,     NO,     NO,      NO,      NO,  NO,     NO),
     S.RESTARTING:   (WAIT, WAIT,   WAIT,   NO,      NO,      NO,  WAIT,   WAIT),
+    S.GOING:        (NO,   NO,     NO,     NO,      YES,     YES, NO,     YES),
     S.HOST_LOST:    (NO,   YES,    YES,    NO,      NO,      YES, YES,    NO),
     S.HALTED:       (NO,   YES,    YES,    NO,      YES,     YES, YES,    YES),
     S.OUT_OF_STEP:  (NO,   YES,    YES,    NO,      YES,     YES, YES,    YES),
     S.UNRESPONSIVE: (NO,   NO,     YES,    NO,      NO,      NO,  YES,    NO),
     S.STUCK:        (NO,   NO,     YES,    NO,      YES,     YES, YES,    YES),
+    S.CLOSING:      (WAIT, WAIT,   WAIT,   NO,      YES,     YES, WAIT,   YES),
     S.STORING:      (WAIT, WAIT,   WAIT,   YES,     YES,     YES, YES,    WAIT),
     S.INSTALLING:   (WAIT, WAIT,   WAIT,   YES,     YES,     YES, YES,    WAIT),
     S.RUNNING:      (WAIT, WAIT,   YES,    YES,     YES,     YES, YES,    YES),
@@ -120,6 +130,8 @@ _COLUMN = {action: column for column, action in enumerate(Action)}
 _SHOWN_AS: dict[State, m.State] = {
     S.RESERVING: "reserving",
     S.RESTARTING: "restarting",
+    S.GOING: "ending",
+    S.CLOSING: "saving",
     S.HOST_LOST: "host lost",
     S.HALTED: "halted",
     S.OUT_OF_STEP: "out of step",

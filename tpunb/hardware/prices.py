@@ -33,7 +33,7 @@ class Cost:
     Attributes:
         chips: How many it holds.
         held_s: For how long.
-        idle_s: How much of that it did nothing, or None for a slice from an earlier tpunb.
+        idle_s: How much of that it did nothing.
         price: Dollars for a chip-hour, or None if that is unknown.
         emulated: If so it costs nothing, and `dollars` is what the real slice would.
         budget: The dollars at which it is given back, or None.
@@ -46,7 +46,7 @@ class Cost:
 
     chips: int
     held_s: float
-    idle_s: float | None = None
+    idle_s: float = 0
     price: float | None = None
     emulated: bool = False
     budget: float | None = None
@@ -74,17 +74,16 @@ class Cost:
     def __str__(self) -> str:
         used = f"{self.chip_hours:,.2f} chip-hours"
         share = idle_share(self)
-        idle = "" if self.idle_s is None else f", {share:.0%} idle"
         if self.dollars is None:
-            return f"{'nothing, as it is emulated; ' * self.emulated}{used}{idle}"
-        if self.idle_s is not None:
-            idle = f", {format_dollars(share * self.dollars)} of it idle"
-        real = f"about {format_dollars(self.dollars)} for {used}{idle}"
+            used += f", {share:.0%} idle"
+            return f"nothing, as it is emulated; {used}" if self.emulated else used
+        idle = format_dollars(share * self.dollars)
+        real = f"about {format_dollars(self.dollars)} for {used}, {idle} of it idle"
         return f"nothing, as it is emulated; a real one would be {real}" if self.emulated else real
 
 
 def idle_share(cost: Cost) -> float:
-    return min(1, (cost.idle_s or 0) / (cost.held_s or 1))
+    return min(1, cost.idle_s / (cost.held_s or 1))
 
 
 def listed_price(chip: str, capacity: Capacity) -> float | None:

@@ -22,9 +22,11 @@ from tpunb.host.link import Invitation, LinkServer
 from tpunb.host.metrics.sampler import Sampler, sources_for
 from tpunb.host.metrics.source import HostChips
 from tpunb.host.packages import Installer
+from tpunb.host.saves.standby import Standby
 from tpunb.host.startup import check_devices, is_emulated
 from tpunb.host.workspace import Workspace
 from tpunb.protocol import host_calls as calls
+from tpunb.protocol import save_calls
 from tpunb.protocol.host_events import Event
 from tpunb.protocol.metrics import Reading
 from tpunb.protocol.versions import is_installed
@@ -41,6 +43,8 @@ class HostActor:
         self._emulated = is_emulated(os.environ)
         self._kernel: KernelProcess | None = None
         self._sampler: Sampler | None = None
+        self._standby: Standby | None = None
+        self._starting_standby = asyncio.Lock()
         mark = new_mark()
         self.workspace = workspace = Workspace.claim(mark, earlier_workspace)
         self._sweeper = Sweeper(mark, str(workspace.folder), str(workspace.snapshot_in_memory))
@@ -60,6 +64,8 @@ class HostActor:
             _log.debug("%s", name)
             logs.hide(getattr(asked, "env", {}).values())
         try:
+            if self._standby and isinstance(asked, save_calls.StoreCall):
+                return await self._standby.ask(asked)
             return await (self._handlers.get(name) or self._running.side.ask)(asked)
         except Exception as error:
             _log.warning("%s failed: %s: %s", name, type(error).__name__, error)
@@ -77,6 +83,7 @@ class HostActor:
     async def _start_kernel(self, call: calls.StartKernel) -> calls.DeviceReport:
         plan = call.plan
         logs.hide(plan.user_env.values())
+        await self._stop_standby()
         if not self._emulated and not plan.is_head_kernel:
             await asyncio.to_thread(chip_files.wait_until_free, chip_files.tpu_device_files())
         self._kernel = KernelProcess(plan, self.workspace)
@@ -94,6 +101,18 @@ class HostActor:
             await self._kernel.stop()
         if sampler:
             await sampler.close()
+        await self._stop_standby()
+
+    async def _start_standby(self, call: save_calls.StartStandby) -> None:
+        async with self._starting_standby:
+            if not self._standby:
+                env = {**call.env, **self._running.env}
+                self._standby = await Standby.start(self.workspace, env)
+
+    async def _stop_standby(self) -> None:
+        standby, self._standby = self._standby, None
+        if standby:
+            await standby.stop()
 
     async def _take_events(self, call: calls.TakeEvents) -> list[Event]:
         if call.after:

@@ -51,6 +51,7 @@ class KernelProcess:
         self._libtpu_logs = env.get("TPU_LOG_DIR")
         package_root = str(Path(tpunb.__file__).parent.parent)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [package_root, env.get("PYTHONPATH")]))
+        self.env = dict(env)  # without this kernel's mark
         env.update({mark: "1", "IPYTHONDIR": f"{folder}/ipython"})
 
         events, kernel_events = socket.socketpair()

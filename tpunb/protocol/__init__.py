@@ -12,6 +12,7 @@ BUCKET_VARIABLE = "TPUNB_BUCKET"  # in the pods of a RayCluster that was made wi
 GUARD_VARIABLE = "TPUNB_GUARD"  # how --guard reaches the kernels
 WORK_FOLDER = "<work>"  # in a synced project's address, since each host has its own folder
 AWAY_S = 900  # how long a notebook that is offline keeps its place in a wait
+SIGTERM_S = 300  # how long Ray lets a driver save after it has stopped its job
 # Stages that a client tells apart.
 FREE_SLICE_STAGE = "Waiting for a free slice"
 QUEUED_STEPS_STAGE = "Waiting for queued steps"

@@ -28,7 +28,7 @@ class Plan(Message):
     name: str
     reserve: Reserve
     retries: int
-    keep: Keep | None = None
+    keep: Keep
     steps: list[Step]
     import_roots: tuple[str, ...] = ()  # of the folders that a notebook syncs
     fetch: list[str] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from typing_extensions import dataclass_transform
@@ -98,6 +98,21 @@ class Raised(Record):
     wants_all_frames: bool = False
 
 
+class SecretSet(Record):
+    """A cell has put a secret in the environment."""
+
+    name: str
+    value: str = field(repr=False)
+
+
+class StoppedIn(Record):
+    """A function of the user's that had begun a loop."""
+
+    function: str
+    names: list[str]
+    has_arrays: bool
+
+
 class CellDone(Record):
     """`ledger` and `names` come only if they have changed, so that a short cell stays cheap."""
 
@@ -105,6 +120,7 @@ class CellDone(Record):
     ledger: LedgerSummary | None = None
     names: list[str] | None = None
     stop_point: str | None = None
+    stopped_in: StoppedIn | None = None
 
 
 class Terminating(Record):
@@ -129,6 +145,7 @@ Event = (
     | Note
     | Prompt
     | Setting
+    | SecretSet
     | Launched
     | Waiting
     | Computing

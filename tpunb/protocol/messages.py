@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -10,13 +10,12 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
-    model_serializer,
 )
 
 from tpunb._util.hostsets import MOST_HOSTS, host_ranges, parse_hosts
 from tpunb.errors import TpunbError
 from tpunb.protocol.runs import RunRecord
-from tpunb.protocol.saves import Save, Why
+from tpunb.protocol.saves import Bookmark, Limits, Save, Why
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Bounds = tuple[tuple[int, int], ...]
@@ -26,13 +25,23 @@ State = Literal[
     "ready",
     "running",
     "restarting",
+    "saving",
+    "ending",
     "host lost",
     "halted",
     "out of step",
     "unresponsive",
     "stuck",
 ]
-REFUSING_STATES = ("reserving", "host lost", "halted", "out of step", "unresponsive", "stuck")
+REFUSING_STATES = (
+    "reserving",
+    "ending",
+    "host lost",
+    "halted",
+    "out of step",
+    "unresponsive",
+    "stuck",
+)
 
 
 def _expand(hosts: Any) -> Any:
@@ -49,16 +58,6 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True, hide_input_in_errors=True)
 
 
-class Extended(Message):
-    """Its `later` fields travel only when set, since a driver of revision 0 would refuse them."""
-
-    later: ClassVar[tuple[str, ...]] = ()
-
-    @model_serializer(mode="wrap")
-    def _without_unset(self, serialize: Any) -> Any:
-        return {k: v for k, v in serialize(self).items() if v or k not in self.later}
-
-
 # Requests. Each gets one reply; those that change the slice run once however often they arrive.
 
 
@@ -69,8 +68,7 @@ class AwaitedHosts(Message):
     selector: dict[str, str]
 
 
-class Install(Extended):
-    later = ("constraints",)
+class Install(Message):
     type: Literal["install"] = "install"
     requirements: list[str]  # as lines of a requirements file
     constraints: list[str] = []
@@ -85,13 +83,14 @@ class Terms(Message):
     is_price_given: bool = False
     budget: float | None = None
     max_s: Seconds | None = None
+    chip: str = ""  # that the price is for
+    whole: Limits | None = None  # after a resize, these limits are only what is left of those
     runs_folder: str | None = None  # on the head, in place of a temporary one
 
 
-class Reserve(Extended):
+class Reserve(Message):
     """Asked of a slice that is held already, this applies all but `wait_s` and `awaited`."""
 
-    later = ("terms",)
     type: Literal["reserve"] = "reserve"
     wait_s: Seconds
     idle_s: Seconds | None = None
@@ -117,8 +116,7 @@ class Background(Message):
     then: Literal["hibernate", "release"] | None = None
 
 
-class Run(Extended):
-    later = ("watching", "background", "argv")
+class Run(Message):
     type: Literal["run"] = "run"
     code: str
     hosts: list[int] | None = None
@@ -177,8 +175,19 @@ class Restart(Message):
     keep: bool
 
 
-class Release(Message):
-    type: Literal["release"] = "release"
+class End(Message):
+    """If the slice then goes, the Ended event is the answer."""
+
+    type: Literal["end"] = "end"
+    cause: Literal["release", "release after an error", "hibernate", "resize"]
+    is_confirmed: bool = True  # that what cannot be saved may go
+
+
+class EndResize(Message):
+    """After an End for a resize, cells wait until this comes."""
+
+    type: Literal["end_resize"] = "end_resize"
+    moved_to: str | None  # the new slice's job, or None if the old one stays
 
 
 class GetStatus(Message):
@@ -240,7 +249,7 @@ class CommInput(Message):
     buffers: list[bytes]
 
 
-# Saves. Only a driver whose Status has `keeping` knows these.
+# Saves.
 
 
 class Keep(Message):
@@ -248,14 +257,16 @@ class Keep(Message):
 
     type: Literal["keep"] = "keep"
     store: str | None = None  # empty for none
-    default_store: str | None = None  # if there is none yet, before the cluster's bucket
+    store_id: str | None = None  # that it had when the session last used it
+    default_store: str | None = None  # if there is none yet, in place of the cluster's
     autosave_s: Seconds | None = None  # 0 for never
     is_fresh: bool = False
+    answers: list[str] = Field(default=[], repr=False)  # to getpass(), which a resize brings along
 
 
 class MakeSave(Message):
     type: Literal["make_save"] = "make_save"
-    why: Why  # to hibernate, the slice then ends
+    why: Why
     name: str | None = None
 
 
@@ -272,10 +283,10 @@ class ListSaves(Message):
     delete: list[str] = []
 
 
-class EndSession(Message):
-    """Deletes its automatic saves, and makes no more."""
-
-    type: Literal["end_session"] = "end_session"
+class Rescue(Message):
+    type: Literal["rescue"] = "rescue"
+    names: list[str] = []  # by default all
+    meshes: list[dict[str, int]] = []
 
 
 class GetEnv(Message):
@@ -320,10 +331,9 @@ class PlanShards(Message):
     sharding: str
 
 
-class Segment(Extended):
+class Segment(Message):
     """A run of an upload's bytes. Each host's first is a header."""
 
-    later = ("stacked",)
     size: int = Field(ge=0)
     stacked: list[int] = []  # in place of `array`: this part of each of these, which are alike
     hosts: list[int] | None = None  # None for all
@@ -381,7 +391,8 @@ RequestBody = (
     | Seen
     | GetStacks
     | Restart
-    | Release
+    | End
+    | EndResize
     | GetStatus
     | GetMetrics
     | Install
@@ -406,7 +417,7 @@ RequestBody = (
     | MakeSave
     | Load
     | ListSaves
-    | EndSession
+    | Rescue
     | GetEnv
 )
 
@@ -523,6 +534,15 @@ class Ended(Message):
     type: Literal["ended"] = "ended"
     reason: str
     at: float | None = None
+    save: Save | None = None  # the newest of the slice's own line
+    is_saved: bool = False  # and it has the slice's last work
+    is_of_the_hosts: bool = False  # and its variables are those that the hosts held
+    is_released: bool = False  # so the session does not wake
+    has_other_line: bool = False  # of saves, which does wake
+    is_recorded: bool = False  # in the store
+    unsaved: str = ""  # what went with the slice though a save was due, in words
+    env_names: list[str] = []
+    moved_to: str | None = None  # the job that has the session after a resize
 
 
 class Comm(Message):
@@ -542,8 +562,7 @@ class Notice(Message):
 # Replies.
 
 
-class HostInfo(Extended):
-    later = ("gpu",)
+class HostInfo(Message):
     index: int  # jax.process_index()
     slice_index: int
     slice_name: str
@@ -572,21 +591,37 @@ class Restored(Message):
     lost: dict[str, str]  # with the reason for each
     save: Save | None = None  # if they came from one
     age_s: float = 0  # of that save
+    function: str = ""  # from which they were rescued
     remarks: list[str] = []
 
 
 class Keeping(Message):
     owner: str  # whose folder in the store it uses, which a takeover does not change
     store: str | None = None
+    store_id: str | None = None
     autosave_s: float | None = None
     asleep: str | None = None  # the save that the slice can still be woken from
-    others: list[str] = []  # automatic saves that are not this slice's to delete
+    env_names: list[str] = []  # that a later slice must be given again
     remark: str | None = None  # in answer to a Keep
 
 
 class Saves(Message):
     type: Literal["saves"] = "saves"
     saves: list[Save]  # oldest first
+    bookmarks: list[Bookmark] = []
+
+
+class Unconfirmed(Message):
+    """The slice stays, since ending it would lose this."""
+
+    type: Literal["unconfirmed"] = "unconfirmed"
+    unsaved: str
+
+
+class Env(Message):
+    type: Literal["env"] = "env"
+    env: dict[str, str] = Field(repr=False)
+    answers: list[str] = Field(repr=False)
 
 
 class Stacks(Message):
@@ -601,6 +636,7 @@ class Spending(Message):
     budget: float | None = None
     max_s: float | None = None
     warning: str | None = None
+    given: Limits = Limits()
 
 
 class Status(Message):
@@ -615,10 +651,10 @@ class Status(Message):
     is_expiring: bool = False
     raised_on: list[int] = []  # in the last cell
     restored: Restored | None = None  # in answer to a Restart or a Load
-    keeping: Keeping | None = None  # None from the first release, which cannot save
-    spending: Spending | None = None
+    keeping: Keeping
+    spending: Spending
     last_run: RunRecord | None = None  # in brief, if the last cell has a record
-    revision: int = 0  # which requests the driver knows; see wire.REVISION
+    warning: str | None = None  # that its work is at risk, to follow "The slice"
 
 
 class Gap(Message):
@@ -705,7 +741,7 @@ class Installed(Message):
 class ShardPlan(Message):
     type: Literal["shard_plan"] = "shard_plan"
     by_host: list[list[list[Bounds] | None]]  # then by kind of array
-    kinds: list[int] | None = None  # of each array. From revision 0, each is a kind of its own.
+    kinds: list[int]  # of each array
 
 
 class Listings(Message):
@@ -737,6 +773,8 @@ Reply = (
     Status
     | Stacks
     | Saves
+    | Unconfirmed
+    | Env
     | Metrics
     | Finished
     | Runs

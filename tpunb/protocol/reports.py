@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import textwrap
+import time
 
 from tpunb._util.hostsets import group_hosts, name_hosts
 from tpunb._util.units import format_bytes, format_duration, format_slices, plural
 from tpunb.protocol.messages import Raised, Restored
-from tpunb.protocol.saves import Save
+from tpunb.protocol.saves import Bookmark, Save, losses_of
 
 _MOST_VERSIONS = 16  # of one error's message
 _MOST_MESSAGE_LINES = 25
@@ -38,7 +39,7 @@ def describe_stacks(by_host: dict[int, str]) -> str:
 
 def describe_restored(restored: Restored, opening: str = "The kernels are fresh.") -> str:
     verb, count = "Loaded" if restored.save else "Kept", plural(len(restored.kept), "variable")
-    names = ", ".join(restored.kept[:_MOST_NAMES] + ["…"] * (len(restored.kept) > _MOST_NAMES))
+    names = _listed(restored.kept)
     lines = [f"{verb} {count}: {names}." if names else f"No variable is {verb.lower()}."]
     if save := restored.save:
         age, size = format_duration(restored.age_s), format_slices(save.shape, save.slices)
@@ -48,6 +49,19 @@ def describe_restored(restored: Restored, opening: str = "The kernels are fresh.
     return " ".join([opening, "\n".join(lines)]).strip()
 
 
+def describe_rescued(restored: Restored) -> str:
+    line = f"Rescued {_listed(restored.kept) or 'nothing'} from {restored.function}()."
+    return "\n".join([line, *_by_reason("Not rescued:", restored.lost), *restored.remarks])
+
+
+def describe_rescue(stopped: Save) -> str:
+    """The offer of one."""
+    return (
+        f"{stopped.function}() was stopped{stopped.step and ' '}{stopped.step}. "
+        f"%tpu_rescue makes its variables top-level ones: {_listed(stopped.variables)}."
+    )
+
+
 def describe_copy(restored: Restored, to: str) -> str:
     step = restored.save.step if restored.save else ""
     line = f"Copied {', '.join(restored.kept) or 'nothing'} to {to}{step and ', '}{step}."
@@ -55,16 +69,82 @@ def describe_copy(restored: Restored, to: str) -> str:
 
 
 def describe_save(save: Save) -> str:
-    what = f"{plural(len(save.variables), 'variable')}, {format_bytes(save.size)}"
-    line = f"Saved {what}, as {save.name}{save.step and ', '}{save.step}."
-    return "\n".join([line, *_by_reason("Left out:", save.left_out)])
+    parts = [plural(len(save.variables), "variable")]
+    if save.stopped:
+        parts.append(f"{len(save.stopped.variables)} of {save.stopped.function}()")
+    if save.files:
+        parts.append(plural(save.files, "file"))
+    what = f"{', '.join(parts)}, {format_bytes(save.size)}"
+    lines = [f"Saved {what}, as {save.name}{save.step and ', '}{save.step}."]
+    lines += _by_reason("Left out:", save.left_out | losses_of(save))
+    if save.secret_files:
+        lines.append(f"Secrets are never saved, so it lacks {_listed(save.secret_files)}.")
+    return "\n".join(lines)
+
+
+def describe_left_out(title: str, reasons: dict[str, str]) -> str:
+    return "\n".join(_by_reason(title, reasons))
+
+
+def describe_unsaved(save: Save | None, problem: str, lost: dict[str, str]) -> str:
+    """What goes with a slice. Empty if nothing does."""
+    lines = []
+    if problem:
+        lines.append(f"Its latest work could not be saved: {problem.rstrip('.')}.")
+    if problem and save:
+        age = format_duration(max(0, time.time() - save.at))
+        lines.append(
+            f"It has the save {save.name}, from {age} before{save.step and ', '}{save.step}."
+        )
+    return "\n".join([*lines, *_by_reason("Not kept:", lost)])
+
+
+def describe_last_copies(holders: dict[str, str]) -> list[str]:
+    """`holders` has the save of each variable or file that the hosts lack."""
+    by_save: dict[str, list[str]] = {}
+    for name, holder in sorted(holders.items()):
+        by_save.setdefault(holder.partition("@")[0], []).append(name)
+    return [
+        f"The save {save} has the last copy of {_listed(names)}, and stays: %tpu_load {save}"
+        for save, names in by_save.items()
+    ]
+
+
+def describe_files(count: int, differing: set[str], secret_files: list[str]) -> list[str]:
+    lines = []
+    if count > len(differing):
+        lines.append(f"The working folder has its {plural(count - len(differing), 'file')}.")
+    if differing:
+        lines.append(f"The hosts keep their own {_listed(sorted(differing))}, unlike the save's.")
+    if secret_files:
+        lines.append(f"Secrets are never saved. Sync or upload {_listed(secret_files)} again.")
+    return lines
+
+
+def describe_wake(bookmark: Bookmark | None, forks: list[Save], now: float) -> list[str]:
+    lines = []
+    if bookmark and bookmark.problem:
+        lines.append(f"The work after that save was lost: {bookmark.problem.rstrip('.')}.")
+    elif bookmark and bookmark.state == "held":
+        lines.append("Its last slice did not hibernate, so later work may be lost, or still on it.")
+    for fork in forks:
+        age, size = format_duration(max(0, now - fork.at)), format_slices(fork.shape, fork.slices)
+        lines.append(
+            f"This session has a fork, which was worked on earlier. Another slice saved it {age} "
+            f"ago on {size}, and it stays: %tpu_load {fork.name}"
+        )
+    return lines
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join([*names[:_MOST_NAMES], "…"] if len(names) > _MOST_NAMES else names)
 
 
 def _by_reason(title: str, reasons: dict[str, str]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in sorted(reasons.items()):
         by_reason.setdefault(reason, []).append(name)
-    lines = [f"  {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
+    lines = [f"  {_listed(names)}: {reason}" for reason, names in by_reason.items()]
     return [title, *lines] if lines else []
 
 

@@ -2,27 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from tpunb.protocol.host_calls import Call, Position, StopAt, SurveyVariables
-from tpunb.protocol.host_events import Record
+from tpunb._util.credentials import Secret
+from tpunb.protocol.host_calls import Call, Position, R, StopAt, SurveyVariables
+from tpunb.protocol.host_events import Record, StoppedIn
 
 if TYPE_CHECKING:
-    from tpunb.protocol.saves import Save
+    from tpunb.protocol.saves import Bookmark, Listing, Save  # noqa: F401
 
 RANDOM_STATE = "<random>"  # among the digests: that of `random` and `numpy.random`
+MOST_FILE_BYTES = 10 << 30  # that a save takes of each host's working folder
+MOST_FILES = 20_000
+
+
+class StoreCall(Call[R]):
+    """It needs only the store and the working folder, so a standby can answer it too."""
+
+
+class StartStandby(Call[None]):
+    """To the actor. Until the next kernel, a small process answers the store's calls."""
+
+    env: Mapping[str, str] = field(repr=False)
+
+
+class Captured(Record):
+    digests: dict[str, str]  # by variable; equal on hosts that hold the same value
+    left_out: dict[str, str]
+    meshes: list[dict[str, int]]
+    step: str
+    incomplete: list[str] = field(default_factory=list)
+
+
+class Written(Record):
+    size: int
+    checksums: dict[str, str]
+    shared: str  # equal on hosts that number the shared arrays alike
 
 
 # The store.
 
 
-class CanStore(Call[bool]):
-    """Whether the kernel has TensorStore."""
+class CanStore(StoreCall[bool]):
+    """Whether the host has TensorStore."""
 
 
-class Probe(Call[bool]):
+class Probe(StoreCall[bool]):
     """Answered with whether the token is there, after the action."""
 
     store: str
@@ -30,42 +57,182 @@ class Probe(Call[bool]):
     action: str  # write, read or delete
 
 
-class ListSaves(Call["list[Save]"]):
+class ReadStoreId(StoreCall[str | None]):
+    store: str
+    may_make: bool = False
+
+
+class ListSaves(StoreCall["Listing"]):
+    """Deletes those that are named first, and then those that are outdated."""
+
     folder: str
+    delete: list[str]
 
 
-class BeginSave(Call[str]):
+class BeginSave(StoreCall[str]):
     """Clears away what unfinished saves have left. Answered with the new one's id."""
 
     folder: str
     name: str | None
     at: float
+    writer: str
 
 
-class CommitSave(Call[None]):
+class CommitSave(StoreCall[None]):
     folder: str
     save: Save
+    bookmark: Bookmark
 
 
-class DeleteSaves(Call[None]):
+class AbandonSave(StoreCall[None]):
     folder: str
-    ids: list[str]
+    id: str
 
 
-class WriteRun(Call[None]):
+class PutBookmark(StoreCall[None]):
+    folder: str
+    bookmark: Bookmark
+    is_wake: bool = False
+
+
+class ClearExpired(StoreCall[None]):
+    folder: str
+
+
+class WriteRun(StoreCall[None]):
     folder: str
     files: dict[str, bytes]
 
 
-class KeepFiles(Call[None]):
-    """Writes pieces of an OpenFiles listing to the store, by the names that they get there."""
+# The working folder.
 
-    key: str
+
+class FileEntry(NamedTuple):
+    """Part of the stored format."""
+
+    kind: Literal["file", "link", "folder"]
+    content: str = ""  # a file's SHA-256, or a link's target
+    size: int = 0
+    is_executable: bool = False
+    changed_at: float = 0
+    replaces: str = ""  # the digest of the synced file that a cell overwrote
+
+
+class FolderListing(Record):
+    entries: dict[str, FileEntry]
+    left_out: dict[str, str]
+    secret_files: list[str]
+
+
+class CaptureFiles(StoreCall[None]):
+    """Notes the folder's files, and copies the small ones that have changed to memory."""
+
+    secrets: Sequence[Secret]
+
+
+class DescribeFiles(StoreCall[FolderListing]): ...
+
+
+class WriteFiles(StoreCall[list[str]]):
+    """Answered with the digests of the files that have changed meanwhile."""
+
+    folder: str
+    id: str
+    digests: list[str]
+
+
+class WriteSynced(StoreCall[Written]):
+    folder: str
+    id: str
+
+
+class DropFiles(StoreCall[None]):
+    in_order = True
+
+
+class ReadManifest(StoreCall[bytes | None]):
+    folder: str
+    id: str
+
+
+class WriteManifest(StoreCall[None]):
+    folder: str
+    id: str
+    data: bytes
+
+
+class RestoreSynced(StoreCall[None]):
+    folder: str
+    save: Save
+
+
+class RestoreFiles(StoreCall[list[str]]):
+    """Answered with the paths at which the host has another file, and keeps it."""
+
+    folder: str
+    save: Save
+    host: int
+    host_count: int
+
+
+class Sizes(Record):
+    file_bytes: int
+    files: int
+
+
+class MeasureFolder(StoreCall[Sizes]): ...
+
+
+class ListMatches(StoreCall[bytes | None]):
+    """For `--keep`. Answered as OpenFiles is."""
+
+    pattern: str
+    compare: bool
+
+
+class KeepFiles(StoreCall[None]):
+    """Writes files of the latest such listing to the store, by the names that they get there."""
+
     folder: str
     pieces: dict[str, int]
 
 
+# A function whose loop was stopped.
+
+
+class FindStopped(Call[StoppedIn | None]):
+    """The function that the cell is in, or ended in."""
+
+
+class SetAside(Call[Captured]):
+    """Moves that function's variables off the chips. They replace those that waited before."""
+
+    survey: SurveyVariables
+    secrets: Sequence[Secret]
+
+
+class RescueLive(Call[None]):
+    """Before the next cell, the function's own objects can be had."""
+
+    names: list[str]
+
+
+class ForgetStopped(Call[None]):
+    in_order = True
+    names: list[str] | None = None  # by default all
+
+
+class DescribeNumbers(Call[dict[str, str]]):
+    """Those of the variables that are plain numbers, as text."""
+
+    names: list[str]
+
+
 # Holding a loop between two steps.
+
+
+# The loops that may be held: the cell's outermost, those at its top level, or a function's too.
+Reach = Literal["outermost", "top level", "any loop"]
 
 
 class Paused(Record):
@@ -78,7 +245,7 @@ class HoldForPause(Call[Position | None]):
 
     in_order = True
     cell: int
-    only_outermost: bool  # of nested loops
+    reach: Reach
 
 
 class PauseAt(Call[Paused | str | None]):
@@ -96,35 +263,29 @@ class GoOn(Call[None]):
 # Saving.
 
 
-class Captured(Record):
-    digests: dict[str, str]  # by variable; equal on hosts that hold the same value
-    left_out: dict[str, str]
-    meshes: list[dict[str, int]]
-    step: str
-
-
 class CaptureVariables(Call[None]):
     """Copies them to the host's memory, so that cells can go on."""
 
     survey: SurveyVariables
-    env: Mapping[str, str] = field(repr=False)  # values that must not reach the store
+    secrets: Sequence[Secret]
+    given_env: list[str]  # the names from `--env`, which is never saved
     only: list[str] | None = None  # for a copy to another slice
+    with_function: bool = False  # that the cell is in; it takes the place of a stopped one
 
 
-class DescribeCapture(Call[Captured]): ...
+class DescribeCapture(Call[Captured]):
+    of_function: bool = False
 
 
-class Written(Record):
-    size: int
-    checksums: dict[str, str]
-    shared: str  # equal on hosts that number the shared arrays alike
+class MeasureArrays(Call[int]):
+    """The bytes that this host would write."""
 
 
 class WriteCapture(Call[Written]):
     folder: str
     id: str
     common: list[str]  # the variables that are equal on all hosts
-    has_files: bool  # one host writes the synced folders
+    of_function: bool = False
 
 
 class OfferCapture(Call[tuple[Written, int]]):
@@ -133,6 +294,7 @@ class OfferCapture(Call[tuple[Written, int]]):
     address: str
     common: list[str]
     key: str = field(repr=False)
+    of_function: bool = False
 
 
 class EndOffer(Call[None]):
@@ -147,20 +309,15 @@ class DropCapture(Call[None]):
 # Loading. The variables change only at the last call.
 
 
-class RestoreFiles(Call[None]):
-    folder: str
-    save: Save
-
-
 class ReadSave(Call[None]):
     folder: str
     save: Save
     meshes: list[dict[str, int]]
     wanted: list[str]
     has_same_chips: bool  # so that the arrays' layouts still apply
-    sources: list[tuple[str, int]] | None = (
-        None  # another slice's hosts; `folder` is then their key
-    )
+    secrets: Sequence[Secret]
+    only_variables: bool  # as for a copy, and not the state of the process
+    sources: list[tuple[str, int]] | None  # another slice's hosts; `folder` is then their key
 
 
 class RebuildVariables(Call[dict[str, str]]):

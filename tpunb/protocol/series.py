@@ -54,8 +54,8 @@ class Series:
                 if rest < len(steps)
                 else []
             )
-            ends = [0, len(steps) - 1, *tail]
-            chosen = np.unique(np.r_[starts + rows.argmin(1), starts + rows.argmax(1), ends])
+            ends = np.array([0, len(steps) - 1, *tail])
+            chosen = np.unique(np.concatenate([starts + rows.argmin(1), starts + rows.argmax(1), ends]))
             steps, values = steps[chosen], values[chosen]
         return steps.tolist(), values.tolist()
 

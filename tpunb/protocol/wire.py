@@ -12,9 +12,7 @@ from pydantic import ValidationError
 from tpunb.errors import ClusterError
 from tpunb.protocol.messages import Ended, Message
 
-VERSION = 2
-# Raised when requests or their fields are added. A client sends those only to such a driver.
-REVISION = 1
+VERSION = 3
 VERSION_HEADER = "X-Tpunb-Protocol"
 # A client that resumes names the first event that it lacks.
 NEXT_SEQ_HEADER = "X-Tpunb-Next-Seq"
@@ -31,7 +29,9 @@ MAX_REQUEST_BYTES = {CONTROL: 2 * MAX_CODE_BYTES, BULK: 32 << 20}
 
 _LISTENING = "tpunb driver listening at"
 _KEY = "tpunb driver keeps its key in"
-_ENDED = "tpunb slice ended at"
+_PROCESS = "tpunb driver is process"
+_ENDED = "tpunb slice ended:"
+SAVING_LINE = "tpunb driver saves before it ends"
 
 M = TypeVar("M", bound=Message)
 
@@ -84,13 +84,23 @@ def find_key_path(log: str) -> str | None:
     return match[1] if match else None
 
 
+def process_line(pid: int) -> str:
+    return f"{_PROCESS} {pid}"
+
+
+def find_process(log: str) -> int | None:
+    match = re.search(rf"^{_PROCESS} (\d+)$", log, re.MULTILINE)
+    return int(match[1]) if match else None
+
+
 def ended_line(ended: Ended) -> str:
-    return f"{_ENDED} {ended.at:.0f}: {ended.reason}"
+    bulky = {"save": {"checksums", "packages", "package_sources", "startup"}}
+    return f"{_ENDED} {ended.model_dump_json(exclude=bulky)}"
 
 
 def find_ended(log: str) -> Ended | None:
-    match = re.search(rf"^{_ENDED} (\d+): (.*)$", log, re.MULTILINE)
-    return Ended(at=int(match[1]), reason=match[2]) if match else None
+    match = re.search(rf"^{_ENDED} (.*)\n", log, re.MULTILINE)
+    return Ended.model_validate_json(match[1]) if match else None
 
 
 # A cell's output is how a client learns of an endpoint.

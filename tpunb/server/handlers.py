@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +48,13 @@ class Actions(_Handler):
     @web.authenticated
     @authorized
     async def post(self, job_id: str, action: str) -> None:
+        is_confirmed = self.given("confirmed", False)
         await self.watcher.refresh()
         if not (watched := self.watcher.slices.get(job_id)):
             raise web.HTTPError(404, "You hold no such slice.")
         if "working" not in watched.activity:
             watched.activity = {"working": action}
-            in_thread(lambda: watched.act(action))
+            in_thread(lambda: watched.act(action, is_confirmed))
         self.set_status(202)
         self.answer({})
 
@@ -69,11 +71,12 @@ class SessionActions(_Handler):
     @authorized
     async def post(self, key: str, action: str) -> None:
         sleepers = self.watcher.sleepers
+        limits = {name: str(typed) for name, typed in self.given("limits", {}).items()}
         if not (record := sleepers.find(key)):
             raise web.HTTPError(404, "You have no such hibernated session.")
         if "working" not in sleepers.activity.get(key, {}):
             sleepers.activity[key] = {"working": action}
-            in_thread(lambda: sleepers.act(record, action))
+            in_thread(lambda: sleepers.act(record, action, limits))
         self.set_status(202)
         self.answer({})
 
@@ -104,6 +107,24 @@ class OneRun(_Handler):
         span = self.given("from", -math.inf), self.given("to", math.inf)
         zoom = span if math.isfinite(sum(span)) else None
         self.answer(await in_thread(lambda: self.watcher.run_shelf.describe(run_id, zoom)))
+
+
+class RunFiles(_Handler):
+    @web.authenticated
+    @authorized(action="read")
+    async def get(self, run_id: str) -> None:
+        with tempfile.TemporaryDirectory(prefix="tpunb-download-") as folder:
+            try:
+                archive = await in_thread(lambda: self.watcher.run_shelf.pack(run_id, Path(folder)))
+            except TpunbError as error:
+                raise web.HTTPError(404, "%s", str(error)) from None
+            self.set_header("Content-Type", "application/zip")
+            self.set_attachment_header(archive.name)
+            with archive.open("rb") as file:
+                while block := file.read(1 << 20):
+                    self.write(block)
+                    await self.flush()
+        self.finish(set_content_type="application/zip")
 
 
 class Clusters(_Handler):
@@ -144,12 +165,13 @@ def routes(base_url: str, root: str) -> list[tuple[str, type, dict[str, Any]]]:
     shared = {"watcher": Watcher(root), "root": root}
     table = {
         "slices": Slices,
-        r"slices/([\w-]+)/(extend|restart|hibernate|release)": Actions,
+        r"slices/([\w-]+)/(extend|restart|hibernate|release|keep)": Actions,
         r"slices/([\w-]+)/metrics": Metrics,
         "hibernated": Hibernated,
         r"hibernated/(\w+)/(wake|delete)": SessionActions,
         "runs": Runs,
         r"runs/(\w+)": OneRun,
+        r"runs/(\w+)/files": RunFiles,
         "clusters": Clusters,
         "catalog": Catalog,
         r"plotly\.js": Plotly,

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
+from pathlib import Path
 from typing import Any
 
 from tpunb import settings
 from tpunb.client.cluster import Cluster
 from tpunb.client.reserving import registry
 from tpunb.client.runs import pending
-from tpunb.client.runs.reports import describe_run, last_values
+from tpunb.client.runs.reports import describe_run, last_values, shown_outcome
 from tpunb.client.runs.run import Run
 from tpunb.clusters.resolve import resolve_target
 from tpunb.errors import TpunbError
@@ -37,11 +39,35 @@ class RunShelf:
 
     def rows(self) -> list[Json]:
         latest = sorted((run.record for run, _ in self._runs.values()), key=lambda r: -r.started)
-        fields = {"id", "session", "label", "outcome", "started", "ended", "error"}
+        fields = {
+            "id",
+            "session",
+            "label",
+            "outcome",
+            "started",
+            "ended",
+            "error",
+            "ending",
+            "kept",
+        }
         return [
-            {**r.brief().model_dump(include=fields), "values": last_values(r)}
+            {
+                **r.brief().model_dump(include=fields),
+                "values": last_values(r),
+                "shown_outcome": shown_outcome(r),
+            }
             for r in latest[:_LISTED]
         ]
+
+    def pack(self, run_id: str, folder: Path) -> Path:
+        """Makes a zip in that folder, of the files that the run kept."""
+        if run_id not in self._runs:
+            raise TpunbError(f"There is no run {run_id}.")
+        run, cluster = self._runs[run_id]
+        cluster.fetch(run.session, ".", to=folder / "files", run=run_id)
+        return Path(
+            shutil.make_archive(f"{folder}/{run.session}-{run_id}", "zip", folder / "files")
+        )
 
     def describe(self, run_id: str, span: tuple[float, float] | None) -> Json:
         if run_id not in self._runs:
@@ -49,7 +75,11 @@ class RunShelf:
         if run_id not in self._runs:
             return {"runs": [], "text": "", "problem": f"There is no run {run_id}."}
         run, cluster = self._runs[run_id]
-        known = {"text": describe_run(run.record), "is_running": run.outcome == "running"}
+        known = {
+            "text": describe_run(run.record),
+            "is_running": run.outcome == "running",
+            "has_files": bool(run.kept),
+        }
         try:
             return {**known, **curves_data([cluster.run_library.curves(run, MOST_POINTS, span)])}
         except TpunbError as error:

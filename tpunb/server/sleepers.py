@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tpunb._util.units import format_slices
+from tpunb._util.units import format_duration, format_slices
 from tpunb.client.cluster import Cluster
 from tpunb.client.notebook.overview import describe_sleep
 from tpunb.client.reserving import registry
@@ -12,7 +12,7 @@ from tpunb.client.saves import records
 from tpunb.client.saves.records import SessionRecord
 from tpunb.clusters.resolve import resolve_target
 from tpunb.errors import TpunbError
-from tpunb.protocol.saves import AUTOMATIC
+from tpunb.protocol.saves import AUTOMATIC, Limits
 
 Json = dict[str, Any]
 
@@ -24,7 +24,7 @@ class Sleepers:
         self.woken: dict[str, Json] = {}  # by job: how its wake went
 
     def look(self) -> None:
-        found, every = [], records.all_records()
+        found, every = [], records.unreleased()
         for target in {record.target for record in every}:
             try:
                 found += Cluster(resolve_target(target)).hibernated()
@@ -40,6 +40,9 @@ class Sleepers:
                 "cluster": record.target,
                 "shape": format_slices(record.shape, record.slices),
                 "saved": describe_sleep(record),
+                "unsaved": record.unsaved,
+                "limits": _limits_as_typed(record.limits),
+                "env_names": record.save.env_names if record.save else [],
                 **self.activity.get(key, {}),
             }
             for key, record in sorted(self._known.items())
@@ -48,7 +51,8 @@ class Sleepers:
     def find(self, key: str) -> SessionRecord | None:
         return self._known.get(key)
 
-    def act(self, record: SessionRecord, action: str) -> None:
+    def act(self, record: SessionRecord, action: str, limits: dict[str, str]) -> None:
+        """`limits` has those that the user changed. An empty one is lifted."""
         outcome: Json = {}
         try:
             with Cluster(resolve_target(record.target)) as cluster:
@@ -59,6 +63,9 @@ class Sleepers:
                         record.shape,
                         slices=record.slices,
                         name=record.name,
+                        price=limits.get("price") or None,
+                        budget=_limit(limits.get("budget")),
+                        max_time=_limit(limits.get("max_time")),
                         on_stage=lambda *_: None,
                     )
                     outcome = {"outcome": held.remark}
@@ -68,3 +75,15 @@ class Sleepers:
         if action == "wake" and (now := registry.find(record.target, record.name)):
             self.woken[now.job_id] = outcome
         self.look()
+
+
+def _limits_as_typed(limits: Limits) -> dict[str, str]:
+    return {
+        "budget": f"{limits.budget:g}" if limits.budget else "",
+        "max_time": format_duration(limits.max_s) if limits.max_s else "",
+        "price": f"{limits.price:g}" if limits.price else "",
+    }
+
+
+def _limit(typed: str | None) -> str | None:
+    return None if typed is None else typed.strip() or "off"

@@ -19,7 +19,7 @@ from tpunb.client.reserving import registry
 from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
-from tpunb.errors import TpunbError
+from tpunb.errors import TpunbError, UnconfirmedError
 from tpunb.protocol.metrics import METRICS, STEP_RATE
 from tpunb.protocol.reports import describe_restored
 from tpunb.server.run_shelf import RunShelf
@@ -99,19 +99,21 @@ class _Watched:
         except TpunbError as error:
             return {"problem": str(error).splitlines()[0], "gone": self.is_gone}
 
-    def act(self, action: str) -> None:
+    def act(self, action: str, is_confirmed: bool = False) -> None:
         try:
             if action == "release":  # by name, which works even if the driver cannot be reached
                 with Cluster(resolve_target(self.record.target)) as cluster:
                     cluster.release(self.record.name)
                 self.is_gone = True
             elif action == "hibernate" and isinstance(held := self.attach(), Slice):
-                held.hibernate(on_stage=lambda *_: None)
+                held.hibernate(strict=not is_confirmed, on_stage=lambda *_: None)
                 self.is_gone = True
             elif action == "extend":
                 self.attach().extend(_EXTENSION_S)
             restored = action == "restart" and self.attach().restart(on_stage=lambda *_: None)
             self.activity = {"outcome": describe_restored(restored)} if restored else {}
+        except UnconfirmedError as error:
+            self.activity = {"unconfirmed": error.unsaved}
         except TpunbError as error:
             self.activity = {"error": str(error)}
 

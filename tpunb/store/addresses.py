@@ -9,10 +9,13 @@ from urllib.parse import quote
 
 from tpunb.errors import SaveError
 from tpunb.protocol import BUCKET_VARIABLE
+from tpunb.store import head_disk
 
 _LONGEST = 500
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]")
-_FORMS = "Write gs://BUCKET/FOLDER, s3://BUCKET/FOLDER, a folder that all hosts share, or none."
+_FORMS = (
+    "Write gs://BUCKET/FOLDER, s3://BUCKET/FOLDER, a folder that all hosts share, head or none."
+)
 
 
 def parse_store(typed: str, is_this_machine: bool) -> str:
@@ -22,6 +25,8 @@ def parse_store(typed: str, is_this_machine: bool) -> str:
         raise SaveError(f"{text[:40]!r} is not a store.", _FORMS)
     if text.lower() in ("none", "off"):
         return ""
+    if text.lower() in ("head", head_disk.STORE) and not is_this_machine:
+        return head_disk.STORE
     if found := re.fullmatch(r"([A-Za-z]\w*):/+(.*)", text):
         scheme, (bucket, _, path) = found[1].lower(), found[2].partition("/")
         if scheme == "file":
@@ -40,6 +45,15 @@ def bucket_store() -> str | None:
     """On a RayCluster that was made with a bucket."""
     bucket = os.environ.get(BUCKET_VARIABLE)
     return f"{bucket.rstrip('/')}/tpunb" if bucket else None
+
+
+def cluster_store() -> str:
+    """On the head: the default."""
+    return bucket_store() or head_disk.STORE
+
+
+def describe_store(store: str) -> str:
+    return "the head's disk" if store == head_disk.STORE else store
 
 
 def session_folder(store: str, owner: str, name: str) -> str:

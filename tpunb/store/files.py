@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # TensorStore's own would try a bucket that cannot be reached for a quarter of an hour.
 _RETRIES = {"max_retries": 6, "initial_delay": "0.5s", "max_delay": "8s"}
+_MEMORY = "memory://own"
 
 
 def checksum(data: bytes) -> str:
@@ -25,12 +26,21 @@ def checksum(data: bytes) -> str:
 
 
 class Files:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, context: Any = None) -> None:
         import tensorstore
 
-        self.address, self._ts = address, tensorstore
+        self.address = address
+        self._ts = tensorstore
+        self._context = _context() if context is None else context
         with self._explained():
-            self._store = tensorstore.KvStore.open(_spec(address), context=_context()).result()
+            self._store = tensorstore.KvStore.open(_spec(address), context=self._context).result()
+
+    @classmethod
+    def in_memory(cls) -> Files:
+        """Empty, and shared with no other."""
+        import tensorstore
+
+        return cls(_MEMORY, tensorstore.Context({"memory_key_value_store": {}}, _context()))
 
     def read(self, key: str) -> bytes | None:
         with self._explained():
@@ -66,7 +76,8 @@ class Files:
             "fill_missing_data_reads": False,
         }
         with self._explained():
-            return self._ts.open(spec, open=True, assume_metadata=True, context=_context()).result()
+            opening = self._ts.open(spec, open=True, assume_metadata=True, context=self._context)
+            return opening.result()
 
     def write_part(self, array: Any, index: Any, values: np.ndarray) -> None:
         with self._explained():
@@ -117,6 +128,8 @@ def _spec(address: str) -> dict[str, Any]:
     if not is_bucket:
         return {"driver": "file", "path": f"{address.rstrip('/')}/"}
     bucket, _, path = rest.partition("/")
+    if scheme == "memory":
+        return {"driver": "memory", "path": path and f"{path}/"}
     spec = {
         "driver": "gcs" if scheme == "gs" else "s3",
         "bucket": bucket,

@@ -5,53 +5,67 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+import time
+from collections.abc import Callable
 
 from pydantic import BaseModel
 
 from tpunb.errors import SaveError, TpunbError
 from tpunb.protocol import messages as m
-from tpunb.protocol.saves import Save
-from tpunb.store.addresses import bucket_store, session_folder
-from tpunb.store.catalog import Catalog, ids_called
+from tpunb.store import expiry, identity, retention
+from tpunb.store.addresses import cluster_store, session_folder
+from tpunb.store.catalog import Catalog, with_reasons
+from tpunb.store.opening import needs_tensorstore
 
 ANSWER = "tpunb saves: "
 LACKS_TENSORSTORE = "tpunb needs TensorStore."
 
 
-class Query(BaseModel, defer_build=True):
-    store: str | None  # by default the cluster's bucket
+class SessionPlace(BaseModel, defer_build=True):
+    store: str | None  # by default the cluster's
+    store_id: str | None = None
     owner: str
     name: str
+
+    def folder(self) -> str:
+        """Raises if the store is not there, or is not the one that it was."""
+        store = self.store or cluster_store()
+        if self.store_id and identity.read_id(store) != self.store_id:
+            raise SaveError(identity.not_the_same(store))
+        return session_folder(store, self.owner, self.name)
+
+
+class Query(SessionPlace):
     delete: list[str] = []
-    ends_but_for: list[str] | None = None  # deletes the automatic saves, except these
+    released: list[str] = []  # slices whose drivers may not have recorded that
 
-    def answer(self) -> list[Save]:
-        if not (store := self.store or bucket_store()):
-            raise SaveError(f"No store is known for {self.name}.", "Give it with --store.")
-        catalog = Catalog(session_folder(store, self.owner, self.name))
-        saves = catalog.saves()
-        doomed = ids_called(saves, self.delete)
-        if self.ends_but_for is not None:
-            doomed += [s.id for s in saves if s.is_automatic and s.id not in self.ends_but_for]
-        catalog.delete(doomed)
-        return [save for save in saves if save.id not in doomed]
+    def answer(self) -> m.Saves:
+        catalog, now = Catalog(folder := self.folder()), time.time()
+        catalog.delete_called(self.delete)
+        for writer in self.released:
+            if bookmark := retention.released_by(catalog.listing(), writer, now):
+                catalog.put_bookmark(bookmark)
+                expiry.note_release(folder, bookmark.at)
+        listing = catalog.tidy(now)
+        return m.Saves(saves=with_reasons(listing, now), bookmarks=listing.bookmarks)
 
 
-def main(query: Query) -> None:
-    if not importlib.util.find_spec("tensorstore"):
+def answer_as_a_job(place: SessionPlace, answer: Callable[[], m.Reply]) -> None:
+    store = place.store or cluster_store()
+    if needs_tensorstore(store) and not importlib.util.find_spec("tensorstore"):
         sys.exit(LACKS_TENSORSTORE)
-    body: m.Reply
     try:
-        if query.store and query.store.startswith("/") and not os.path.isdir(query.store):
+        if store.startswith("/") and not os.path.isdir(store):
             raise SaveError(
-                f"The Ray head has no folder {query.store}.",
+                f"The Ray head has no folder {store}.",
                 "Mount it there too, or reserve a slice of that name and ask again.",
             )
-        body = m.Saves(saves=query.answer())
+        body = answer()
     except TpunbError as error:
         body = m.Failure.of(error)
     print(ANSWER + m.Event(body=body).model_dump_json())
 
 
 if __name__ == "__main__":
-    main(Query.model_validate_json(sys.argv[1]))
+    query = Query.model_validate_json(sys.argv[1])
+    answer_as_a_job(query, query.answer)

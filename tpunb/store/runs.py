@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Collection
-from pathlib import Path
 from urllib.parse import quote
 
 from tpunb.protocol.runs import RunRecord, file_stem
+from tpunb.store.disk import DiskFiles
 from tpunb.store.files import Files
 
 KEPT_RUNS = 500
@@ -27,33 +26,9 @@ def files_of(record: RunRecord, series: bytes | None) -> dict[str, bytes]:
     return {**own, f"{stem}.json": record.model_dump_json().encode()}
 
 
-class _Disk:
-    """As Files, for a head that has no TensorStore."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
-
-    def read(self, key: str) -> bytes | None:
-        with contextlib.suppress(FileNotFoundError):
-            return (self._folder / key).read_bytes()
-        return None
-
-    def write(self, key: str, data: bytes | None) -> None:
-        path = self._folder / key
-        if data is None:
-            path.unlink(missing_ok=True)
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (draft := path.with_name(f"{path.name}.{os.getpid()}")).write_bytes(data)
-        draft.replace(path)
-
-    def names_in(self, folder: str) -> list[str]:
-        return [path.name for path in (self._folder / folder).glob("*")]
-
-
 class RunArchive:
     def __init__(self, address: str) -> None:
-        self._files = Files(address) if "://" in address else _Disk(address)
+        self._files = Files(address) if "://" in address else DiskFiles(address)
 
     def write(self, files: dict[str, bytes]) -> None:
         for name, data in files.items():

@@ -29,16 +29,17 @@ def card_data(held: Remote) -> dict[str, Any]:
         "emulated": any(host.emulated for host in held.hosts),
         "gpu": next((host.gpu for host in held.hosts), ""),
         "caveat": held.caveat,
-        "store": status.keeping and status.keeping.store,
+        "store": status.keeping.store,
         "is_expiring": status.is_expiring,
         "state": status.state,
         "shown_state": shown_state(status),
         "run": status.last_run
-        and status.last_run.model_dump(include={"id", "outcome", "error", "alerts"}),
+        and status.last_run.model_dump(include={"id", "outcome", "error", "alerts", "ending"}),
         "cost": cost_data(cost_of(held.shape, held.slices, status))
         if isinstance(held, Slice)
         else None,
-        "limit_warning": status.spending and status.spending.warning,
+        "limit_warning": status.spending.warning,
+        "warning": status.warning,
         "held_s": round(status.held_s),
         "idle_left_s": round(status.idle_left_s),
     }
@@ -50,11 +51,12 @@ def cost_data(cost: Cost) -> list[list[str]]:
     if cost.dollars is not None:
         term = "A real one would cost" if cost.emulated else "Cost so far"
         facts.append([term, f"about {format_dollars(cost.dollars)}"])
-    if cost.idle_s is not None:
-        share = idle_share(cost)
-        amount = "" if cost.dollars is None else f"{format_dollars(share * cost.dollars)}, "
-        facts.append(["Of that, idle", f"{amount}{share:.0%}"])
-    return facts + [["Stops at", cost.limits]] * bool(cost.limits)
+    share = idle_share(cost)
+    amount = "" if cost.dollars is None else f"{format_dollars(share * cost.dollars)}, "
+    facts.append(["Of that, idle", f"{amount}{share:.0%}"])
+    if cost.limits:
+        facts.append(["Stops at", cost.limits])
+    return facts
 
 
 def stages_data(stages: list[TimedStage]) -> list[dict[str, Any]]:

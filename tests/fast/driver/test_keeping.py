@@ -8,7 +8,7 @@ import pytest
 
 from tests.simulated.clock import run_in_virtual_time
 from tests.simulated.held import held_slice
-from tpunb.driver.saves import unattended
+from tpunb.driver.ending import last_save
 from tpunb.driver.saves.resuming import find_restart_trap
 from tpunb.protocol import host_events as events
 from tpunb.protocol import messages as m
@@ -18,7 +18,7 @@ from tpunb.store.catalog import Catalog
 def with_a_store(test):
     async def run(store):
         async with held_slice() as held:
-            held.store, held.saves = store, Catalog(f"{store}/ada/train").saves
+            held.store, held.saves = store, lambda: Catalog(f"{store}/ada/train").listing().saves
             await held.send(m.Keep(store=store))
             await held.send(m.Reserve(wait_s=0, idle_s=120))
             await held.run("set first")
@@ -41,29 +41,29 @@ async def test_the_idle_limit_saves_and_the_next_slice_wakes_unless_it_is_fresh(
         assert not (await fresh.send(m.Keep(store=held.store, is_fresh=True))).keeping.asleep
         await fresh.run("set other")
         for _ in range(3):
-            await fresh.send(m.MakeSave(why="asked"))
-        await fresh.send(m.EndSession())
-    assert held.saves() == [save]
+            await fresh.send(m.MakeSave(why="autosave"))
+        released = (await fresh.end()).save
+    assert held.saves() == [save, released]
     async with held_slice() as woken:
         assert (await woken.send(m.Keep(store=held.store))).keeping.asleep == save.name
         assert (await woken.send(m.Load(name=save.name, is_wake=True))).restored.kept == ["first"]
         await woken.holding
-    assert held.saves() == [save]  # nothing had changed
+    assert held.saves() == [save, released]  # nothing had changed
 
 
 @with_a_store
 async def test_a_save_that_keeps_failing_is_retried_and_then_the_chips_go(held):
     held.machines[1].is_disk_full, started = True, time.monotonic()
-    reason = (await held.holding).reason
-    assert "could not be saved" in reason and "On host 1: No space left" in reason
+    ended = await held.holding
+    assert "could not be saved" in ended.reason and "On host 1: No space left" in ended.unsaved
     assert sum("It tries again" in getattr(e.body, "text", "") for e in held.events) > 2
-    assert time.monotonic() - started < 120 + 2 * unattended.RETRY_FOR_S and not held.saves()
+    assert time.monotonic() - started < 120 + 2 * last_save.RETRY_FOR_S and not held.saves()
 
 
 @with_a_store
 async def test_a_save_that_hangs_does_not_hold_the_chips(held):
     held.machines[0].write_s = 10**6
-    assert "did not end in time" in (await held.holding).reason
+    assert "did not end in time" in (await held.holding).unsaved
 
 
 @with_a_store
@@ -152,11 +152,11 @@ async def test_a_folder_that_some_host_does_not_see_is_refused_and_the_old_store
 def test_with_no_store_it_says_so_once_and_refuses_what_needs_one():
     async def run():
         async with held_slice() as held:
-            remarks = [(await held.send(m.Keep())).keeping.remark for _ in range(2)]
+            remarks = [(await held.send(m.Keep(store=""))).keeping.remark for _ in range(2)]
             assert "idleness or a lost host loses the variables" in remarks[0] and not remarks[1]
             for body in (
                 m.Keep(autosave_s=1),
-                m.MakeSave(why="hibernate"),
+                m.End(cause="hibernate"),
                 m.ResumableRun(code=""),
             ):
                 assert "needs a store" in (await held.send(body)).message
@@ -194,17 +194,18 @@ async def test_a_save_that_is_still_being_written_does_not_count_as_made(held):
 @with_a_store
 async def test_no_cell_slips_in_while_a_hibernation_is_written(held):
     held.machines[0].write_s = 20
-    held.send(m.MakeSave(why="hibernate"))
+    held.send(m.End(cause="hibernate"))
     await asyncio.sleep(5)
     cell = held.run("set second")
-    assert "hibernated" in (await held.holding).reason and not cell.done()
+    assert "hibernated" in (await held.holding).reason and "set second" not in held.machines[0].ran
+    assert "This cell did not run" in (await cell).message
 
 
 @with_a_store
 async def test_a_save_that_was_asked_for_and_hangs_does_not_hold_the_chips(held):
     held.machines[0].write_s = 10**6
     held.send(m.MakeSave(why="named", name="mine"))
-    assert "did not end in time" in (await held.holding).reason
+    assert "did not end in time" in (await held.holding).unsaved
 
 
 @with_a_store
@@ -221,12 +222,12 @@ async def test_a_slice_that_has_lost_a_host_hibernates_as_its_last_save(held):
     [save] = (await held.send(m.MakeSave(why="asked"))).saves
     held.machines[1].link.close()
     await asyncio.sleep(1)
-    assert (await held.send(m.MakeSave(why="hibernate"))).saves == [save] == held.saves()
+    assert [(await held.end("hibernate")).save] == [save] == held.saves()
 
 
 @with_a_store
 async def test_a_session_that_fresh_left_asleep_outlasts_the_fresh_ones_own_sleep(held):
-    [asleep] = (await held.send(m.MakeSave(why="hibernate"))).saves
+    asleep = (await held.end("hibernate")).save
     for is_fresh in (True, False):
         async with held_slice() as later:
             keeping = (await later.send(m.Keep(store=held.store, is_fresh=is_fresh))).keeping
@@ -234,5 +235,6 @@ async def test_a_session_that_fresh_left_asleep_outlasts_the_fresh_ones_own_slee
                 await later.send(m.Load(name=keeping.asleep, is_wake=True))
             for _ in range(3):
                 await later.run("set scratch")
-                await later.send(m.MakeSave(why="asked"))
+                await later.send(m.MakeSave(why="autosave"))
+            await later.end("hibernate")
     assert held.saves()[0] == asleep and len(held.saves()) == 3

@@ -1,4 +1,4 @@
-from tpunb.driver.lease import Lease
+from tpunb.driver.ending.lease import Lease
 
 
 def test_a_driver_that_nobody_reaches_ends_after_a_minute():

@@ -58,10 +58,12 @@ async def test_then_hibernates_after_a_failure_and_after_the_cells_behind_it(hel
 
 
 @with_a_store
-async def test_then_release_drops_the_automatic_saves_of_a_finished_run(held):
-    await held.send(m.MakeSave(why="asked"))
+async def test_then_release_leaves_only_the_newest_automatic_save_of_a_finished_run(held):
+    for _ in range(2):
+        [newest] = (await held.send(m.MakeSave(why="autosave"))).saves
     background(held, "sleep 5", then="release")
-    assert "finished, and --then release" in (await held.holding).reason and held.saves() == []
+    assert "finished, and --then release" in (await held.holding).reason
+    assert held.saves() == [newest]
 
 
 @with_a_store

@@ -71,11 +71,3 @@ def test_hosts_are_asked_once_and_a_late_one_gets_the_same_answer():
     assert asked.hosts == [0] and questions.next(range(3), 9) is None
     assert questions.answer(asked.number) == [0, 2] and questions.answer(asked.number) == []
     assert questions.next(range(3), 9).hosts == [1]
-
-
-def test_a_request_without_later_fields_is_what_the_first_release_takes():
-    for body, field in (
-        (m.Run(code=""), b"watching"),
-        (m.Install(requirements=[]), b"constraints"),
-    ):
-        assert field not in wire.encode(m.Request(id="r", body=body))

@@ -22,6 +22,7 @@ from tpunb.client.reserving import job
 from tpunb.client.reserving.names import slug
 from tpunb.client.reserving.scaling import undo_growth
 from tpunb.client.runs import pending
+from tpunb.client.saves.fetching import fetch_from_head
 from tpunb.client.transfer.requirements import names_local_files
 from tpunb.client.transfer.sync import SyncedFolder, find_root
 from tpunb.clusters.slice_jobs import SliceJob
@@ -45,7 +46,7 @@ class Submission:
     reserve: m.Reserve
     retries: int
     remark: Callable[[str], None]
-    keep: m.Keep | None = None
+    keep: m.Keep
     fetch: Sequence[str] = ()
     exclude: Sequence[str] = ()
 
@@ -59,12 +60,15 @@ class Submission:
             with target.offering(described.job_id, self.shape, self.slices, on_stage) as api:
                 uri = job.upload(api, package)
                 api.submit(
-                    described.job_id, _ENTRYPOINT, {"working_dir": uri}, described.metadata()
+                    described.job_id,
+                    _ENTRYPOINT,
+                    {"working_dir": uri, "env_vars": job.TIME_TO_SAVE},
+                    described.metadata(),
                 )
         except BaseException:
             undo_growth(target)
             raise
-        pending.expect(target, described.job_id, store=self.keep.store if self.keep else None)
+        pending.expect(target, described.job_id, store=self.keep.store)
         return described.job_id
 
     def as_rayjob(self, **typed: Any) -> str:
@@ -92,7 +96,7 @@ class Submission:
             steps=script_steps(
                 self.file.name,
                 self.arguments,
-                self.keep is not None,
+                self.keep.store != "",
                 self.file.read_text("utf-8-sig", "replace"),
             ),
             keep=self.keep,
@@ -173,14 +177,9 @@ def follow(target: Target, job_id: str, write: Callable[[str], None]) -> batch.R
 
 
 def fetch_files(target: Target, folder: str, to: Path, overwrite: bool) -> list[Path]:
-    """From the head, through a short-lived driver. They are then deleted there."""
-    with Cluster(target) as cluster, cluster.driver(name=f"fetch-{secrets.token_hex(3)}") as head:
-        if head.run(f"import os, shutil; os.path.isdir({folder!r})").hosts[0].value != "True":
-            return []
-        head.run(f"os.chdir({folder!r})")
-        files = head.fetch(".", to, overwrite=overwrite)
-        head.run(f"os.chdir('/'); shutil.rmtree({folder!r})")
-        return files
+    """Those of --fetch, which wait on the head."""
+    with Cluster(target) as cluster:
+        return fetch_from_head(cluster, folder, to, overwrite, is_only_copy=True)
 
 
 def save_notebook(result: batch.Result, path: Path | None) -> Path | None:

@@ -12,12 +12,13 @@ from tpunb.client.notebook.current import directed, in_use
 from tpunb.client.notebook.reattaching import own_slices, reattach
 from tpunb.client.remote import Remote
 from tpunb.client.reserving import registry
-from tpunb.client.reserving.names import default_driver_name, slice_name
+from tpunb.client.reserving.names import default_driver_name, slice_line, slice_name
 from tpunb.client.saves import records
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
 from tpunb.clusters.target import OnStage
 from tpunb.errors import ClusterError, ReservationError, SaveError, TpunbError
+from tpunb.protocol.reports import describe_save
 
 MAIN = "main"
 
@@ -186,6 +187,7 @@ def release_slice(held: Slice) -> str:
     """Returns its total, as a sentence after a space."""
     total = describe_total(held)
     held.release()
+    total += _describe_kept_save(held)
     if in_use.slice is held:
         in_use.slice = None
     return total
@@ -198,13 +200,42 @@ def describe_total(held: Remote | None) -> str:
     return ""
 
 
+def hibernate(held: Slice, strict: bool, on_stage: OnStage | None) -> str:
+    """Returns a true account of it."""
+    total = describe_total(held)
+    save = held.hibernate(strict=strict, on_stage=on_stage)
+    ended = held.ending
+    assert ended
+    if ended.is_saved and save and ended.is_of_the_hosts:
+        said = describe_save(save)
+    elif ended.is_saved and save:
+        said = f"There were no new variables to save. It wakes from the save {save.name}."
+        said += f"\n{ended.unsaved}"
+    else:
+        said = ended.unsaved or "There was nothing to save."
+    line = slice_line(held.shape, held.slices, held.name, ended.env_names)
+    return f"{said.strip()}\nThe chips are free.{total}" + (
+        f" Wake it with: {line}" if save else ""
+    )
+
+
 def release_on(cluster: Cluster, name: str, force: bool) -> str:
     """Returns what it cost, as from `describe_total`."""
-    total = ""
+    held = None
     with contextlib.suppress(TpunbError):  # a release needs no driver that answers
-        total = describe_total(cluster.attach(name))
+        held = cluster.attach(name)
+    total = describe_total(held)
     cluster.release(name, force=force)
-    return total
+    return total + _describe_kept_save(held)
+
+
+def _describe_kept_save(held: Remote | None) -> str:
+    if not (held and (ended := held.ending) and ended.is_released and (save := ended.save)):
+        return ""
+    return (
+        f" On a new slice of this name, %tpu_load {save.name} brings back its last save"
+        f"{'' if save.why in ('named', 'asked') else ', for 7 days'}."
+    )
 
 
 def release_by_name(name: str, preferred_target: str, force: bool) -> str:

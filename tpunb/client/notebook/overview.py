@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 import time
 from typing import Any
 
 from tpunb._util.units import format_bytes, format_duration, format_slices, format_table, plural
 from tpunb.client.cluster import Cluster, Holding
 from tpunb.client.reserving.names import slice_line
+from tpunb.client.runs.reports import shown_outcome
 from tpunb.client.saves.records import SessionRecord
 from tpunb.client.slice import Slice, cost_of
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import messages as m
 from tpunb.protocol.saves import Save
+from tpunb.store import head_disk
+from tpunb.store.addresses import describe_store
 
 _RESTART = "It runs no cell until %tpu_restart."
 _STATES = {
@@ -21,6 +25,8 @@ _STATES = {
     "ready": ("is ready", ""),
     "running": ("is busy", ""),
     "restarting": ("is restarting", "Cells wait until that is over."),
+    "saving": ("makes its last save", "Cells wait for what comes of that."),
+    "ending": ("is being given back", ""),
     "host lost": ("has lost a host", _RESTART),
     "halted": ("has a halted core", _RESTART),
     "out of step": ("is out of step", _RESTART),
@@ -32,6 +38,9 @@ _WHY = {
     "autosave": "by autosave",
     "hibernate": "to hibernate",
     "idle": "at the idle limit",
+    "limit": "at its budget or time limit",
+    "sigterm": "as its job was stopped",
+    "lost host": "after a lost host, of files only",
     "preemption": "on notice of a preemption",
     "resize": "for a resize",
 }
@@ -40,7 +49,7 @@ _WHY = {
 def shown_state(status: m.Status) -> str:
     """A slice whose last run has ended is ready, but how that went matters more."""
     run = status.last_run
-    return run.outcome if run and status.state == "ready" and run.ended else status.state
+    return shown_outcome(run) if run and status.state == "ready" and run.ended else status.state
 
 
 def describe_slice(held: Slice) -> str:
@@ -59,12 +68,9 @@ def describe_slice(held: Slice) -> str:
     return (
         f"{held.size} {state} on {held.cluster_name}: {', '.join(sizes)}. {advice}".rstrip()
         + f"\nIt is held as {held.name} until %tpu_release, or {idle} idle."
-        + (
-            f" It then hibernates in {store}."
-            if (store := status.keeping and status.keeping.store)
-            else ""
-        )
+        + (f" It then hibernates {_in_store(store)}." if (store := status.keeping.store) else "")
         + (f"\nIt stops when it reaches {limits}." if (limits := held.cost().limits) else "")
+        + (f"\nWarning: it {status.warning}" if status.warning else "")
         + (f"\nWarning: {held.caveat}" if held.caveat else "")
     )
 
@@ -93,17 +99,19 @@ def describe_cluster(cluster: Cluster, current: Slice | None = None) -> str:
 def describe_saves(name: str, saves: list[Save]) -> str:
     if not saves:
         return f"{name} has no saves."
-    rows = [["SAVE", "SIZE", "SHAPE", "AGE", "MADE"]]
+    rows = [["SAVE", "SIZE", "SHAPE", "AGE", "MADE", "STAYS"]]
     for save in reversed(saves):
         made = f"{_WHY[save.why]}{save.step and ', '}{save.step}"
         facts = [format_bytes(save.size), format_slices(save.shape, save.slices), _age(save), made]
-        rows.append([save.name, *(["-", "-", "-", save.damage] if save.damage else facts)])
+        rows.append(
+            [save.name, *(["-", "-", "-", save.damage] if save.damage else facts), save.stays]
+        )
     return "\n".join([f"The saves of {name}:", *format_table(rows)])
 
 
 def describe_sleep(session: SessionRecord) -> str:
     if not (save := session.save) or save.damage:
-        return f"in {session.store}, but {save.damage if save else session.problem}"
+        return f"{_in_store(session.store)}, but {save.damage if save else session.problem}"
     return f"{format_bytes(save.size)}, saved {_age(save)} ago{save.step and ', '}{save.step}"
 
 
@@ -114,6 +122,10 @@ def _news(holdings: list[Holding]) -> list[str]:
             cost = cost_of(job.shape, job.slices, status)
             limits = f" It stops at {cost.limits}." * bool(cost.limits)
             lines.append(f"  {job.name} has cost {cost}.{limits}")
+        if status.warning:
+            lines.append(f"  {job.name} {status.warning}")
+        if (run := status.last_run) and run.ending:
+            lines.append(f"  After its last run: {run.ending}")
         if (run := status.last_run) and run.outcome in ("failed", "lost"):
             lines.append(
                 f"  Its last run ended with {run.error}\n    See it with: %tpu_runs {run.id}"
@@ -124,12 +136,18 @@ def _news(holdings: list[Holding]) -> list[str]:
 def _hibernated(cluster: Cluster) -> list[str]:
     lines = []
     for session in cluster.hibernated():
+        env_names = session.save.env_names if session.save else ()
         lines += [
             f"  {session.name} is hibernated: {describe_sleep(session)}",
-            f"    Wake:    {slice_line(session.shape, session.slices, session.name)}",
+            *textwrap.indent(session.unsaved, "    ").splitlines(),
+            f"    Wake:    {slice_line(session.shape, session.slices, session.name, env_names)}",
             f"    Delete:  %tpu_saves --name {session.name} --delete auto",
         ]
     return ["", *lines] if lines else []
+
+
+def _in_store(store: str) -> str:
+    return f"on {describe_store(store)}" if store == head_disk.STORE else f"in {store}"
 
 
 def _age(save: Save) -> str:
@@ -163,7 +181,7 @@ def slice_facts(
         "state": status.state,
         "idle_left_s": status.idle_left_s,
         "last_run": status.last_run
-        and status.last_run.model_dump(include={"id", "outcome", "error"}),
+        and status.last_run.model_dump(include={"id", "outcome", "error", "ending"}),
         "cost": {
             **dataclasses.asdict(cost),
             "chip_hours": cost.chip_hours,

@@ -11,6 +11,7 @@ from tpunb.client.reserving import registry
 from tpunb.client.reserving.local_records import LocalRecord
 from tpunb.client.reserving.names import records_of_this_notebook, slice_line
 from tpunb.client.reserving.registry import SliceRecord
+from tpunb.client.saves import records
 from tpunb.client.slice import Slice
 from tpunb.errors import ReservationError
 
@@ -40,7 +41,7 @@ def reattach() -> Slice | None:
 
 
 def no_slice_error() -> ReservationError:
-    if own := [record for record in records_of_this_notebook() if record.shape]:
+    if own := [record for record in records_of_this_notebook() if _can_return(record)]:
         is_kept = any(not isinstance(record, SliceRecord) for record in own)
         what = "Reserve it again, and wake what it saved," if is_kept else "Reserve it again"
         return ReservationError(
@@ -55,7 +56,13 @@ def no_slice_error() -> ReservationError:
     )
 
 
+def _can_return(record: LocalRecord) -> bool:
+    return bool(record.shape) and not getattr(record, "released_at", None)
+
+
 def _lines(record: LocalRecord) -> str:
     chosen = in_use.cluster.name if in_use.cluster else settings.default_target()
     first = f"  %tpu_connect {record.target}\n" * (record.target != chosen)
-    return f"{first}  {slice_line(record.shape, record.slices, record.name)}"
+    session = records.find(record.target, record.name)
+    env_names = session.save.env_names if session and session.save else ()
+    return f"{first}  {slice_line(record.shape, record.slices, record.name, env_names)}"

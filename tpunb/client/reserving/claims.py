@@ -37,9 +37,13 @@ class Claims:
         self._target = target
         self.attached: dict[str, Remote] = {}  # by name
 
-    def job_named(self, name: str) -> SliceJob | None:
+    def jobs_named(self, name: str) -> list[SliceJob]:
+        """This user's if there are any. A name has two while it is being resized."""
         named = [found for found in job.live_on(self._target) if found.name == name]
-        return max(named, key=lambda found: found.owner == settings.owner(), default=None)
+        return [found for found in named if found.owner == settings.owner()] or named[:1]
+
+    def job_named(self, name: str) -> SliceJob | None:
+        return min(self.jobs_named(name), key=lambda found: found.started_at, default=None)
 
     def take_over(self, found: SliceJob, on_stage: OnStage) -> SliceRecord:
         record = new_record(self._target.name, found.name, found.shape, found.slices)

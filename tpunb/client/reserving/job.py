@@ -22,7 +22,8 @@ from tpunb.clusters.slice_jobs import SliceJob, live_slice_jobs, rekey_metadata
 from tpunb.clusters.target import Target
 from tpunb.errors import ClusterError, ReservationError, TpunbError
 from tpunb.hardware.shapes import command_line_form
-from tpunb.protocol import join_address, wire
+from tpunb.protocol import SIGTERM_S, join_address, wire
+from tpunb.protocol.messages import Ended
 
 Tick = Callable[[], None]
 
@@ -42,6 +43,8 @@ _POLL_S = 0.1
 _START_S = 900  # as long as Ray lets a job be pending
 _END_S = 15
 _PROBE_S = 5
+_FROZEN_S = 3  # within which a driver that lives says that it has had its SIGTERM
+TIME_TO_SAVE = {"RAY_JOB_STOP_WAIT_TIME_S": str(SIGTERM_S)}  # or Ray kills it after 3 s
 
 
 @functools.cache
@@ -71,9 +74,8 @@ def submit(api: RayApi, job: SliceJob, secret: str, listed: bool = True) -> None
         "secret-sha256": wire.hash_secret(secret),
     }
     command = ["python", "-m", "tpunb.driver", *(f"--{k}={v}" for k, v in options.items())]
-    api.submit(
-        job.job_id, shlex.join(command), {"py_modules": [uri]}, job.metadata() if listed else {}
-    )
+    runtime_env = {"py_modules": [uri], "env_vars": TIME_TO_SAVE}
+    api.submit(job.job_id, shlex.join(command), runtime_env, job.metadata() if listed else {})
 
 
 def live_on(target: Target) -> list[SliceJob]:
@@ -119,14 +121,14 @@ def why_gone(target: Target, record: SliceRecord) -> TpunbError | None:
     api = target.api()
     job = api.job(record.job_id) if api else None
     if api is None or job is None:
-        return ended_error(record, "the cluster has stopped or restarted")
+        return ended_error(record, Ended(reason="the cluster has stopped or restarted"))
     if job.is_live:
         return None
     log = api.logs(record.job_id)
     if ended := wire.find_ended(log):
-        return ended_error(record, ended.reason, ended.at)
+        return ended_error(record, ended)
     if job.status == "STOPPED":
-        return ended_error(record, "its Ray job was stopped")
+        return ended_error(record, Ended(reason="its Ray job was stopped"))
     return ClusterError(
         f"The driver of {record.name} died, and the slice went with it.",
         *(job.message or log).strip().splitlines()[-8:],
@@ -134,15 +136,20 @@ def why_gone(target: Target, record: SliceRecord) -> TpunbError | None:
     )
 
 
-def ended_error(record: SliceRecord, reason: str, at: float | None = None) -> ReservationError:
+def ended_error(record: SliceRecord, ended: Ended) -> ReservationError:
+    at = ended.at
     when = time.strftime(" It went at %H:%M:%S on %a %d %b.", time.localtime(at)) if at else ""
     own_name = None if is_default(record.name) else record.name
-    return ReservationError(
-        f"The slice {record.name} is no longer held: {reason}.{when}",
-        f"Reserve again with: {slice_line(record.shape, record.slices, own_name)}"
+    line = slice_line(record.shape, record.slices, own_name, ended.env_names)
+    error = ReservationError(
+        f"The slice {record.name} is no longer held: {ended.reason}.{when}",
+        ended.unsaved,
+        f"Reserve again with: {line}"
         if record.shape
         else "The next %%tpu_driver cell starts a new one.",
     )
+    error.ending = ended
+    return error
 
 
 def wait_for_end(api: RayApi, job_id: str, wait_s: float = _END_S) -> bool:
@@ -155,11 +162,20 @@ def wait_for_end(api: RayApi, job_id: str, wait_s: float = _END_S) -> bool:
 
 
 def stop(api: RayApi, job_id: str) -> None:
-    # Ray ignores a stop that arrives before the job's supervisor exists, so ask until it ends.
-    for _ in range(_END_S * 2):
-        api.stop(job_id)
+    """A driver saves before it ends, and is waited for. One that is frozen is killed."""
+    started = time.monotonic()
+    while time.monotonic() < started + 2 * _END_S:
+        api.stop(job_id)  # Ray ignores this before the job's supervisor exists, so ask again
         if wait_for_end(api, job_id, 1):
             return
+        log = api.logs(job_id)
+        if wire.SAVING_LINE in log:
+            if wait_for_end(api, job_id, SIGTERM_S + _END_S):
+                return
+        elif (pid := wire.find_process(log)) and time.monotonic() > started + _FROZEN_S:
+            api.submit(f"tpunb-end-{secrets.token_hex(6)}", f"kill -KILL {pid}", {}, {})
+            if wait_for_end(api, job_id, 2 * _END_S):
+                return
     raise ClusterError(
         f"Ray has not stopped the job {job_id}, so its slice may still be held.",
         "Stop it from Ray's dashboard, or try again.",

@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import secrets
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from tpunb import settings
@@ -35,11 +36,16 @@ def is_default(name: str) -> bool:
     return name.startswith(f"{_prefix()}-") and name != terminal_name()
 
 
-def slice_line(shape: object, slices: int, name: str | None = None) -> str:
+def slice_line(
+    shape: object, slices: int, name: str | None = None, env_names: Iterable[str] = ()
+) -> str:
     """The magic that reserves such a slice, or finds it again."""
-    return (
-        f"%tpu_slice {shape}{f' --slices {slices}' * (slices > 1)}{f' --name {name}' * bool(name)}"
-    )
+    words = [f"%tpu_slice {shape}"]
+    if slices > 1:
+        words.append(f"--slices {slices}")
+    if name:
+        words.append(f"--name {name}")
+    return " ".join([*words, *(f"--env {variable}" for variable in env_names)])
 
 
 def records_of_this_notebook() -> list[LocalRecord]:

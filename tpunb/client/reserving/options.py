@@ -73,7 +73,7 @@ def check_slice_count(slices: int) -> None:
 
 
 def read_guard(typed: str | None) -> dict[str, str]:
-    """As a variable for the kernels, which the driver of any release can carry."""
+    """As a variable for the kernels."""
     if typed is None:
         return {}
     if (mode := str(typed).strip().lower()) not in ("agree", "detect"):

@@ -12,6 +12,7 @@ from tpunb.hardware.parsing import parse_chip
 from tpunb.hardware.prices import DATED, Capacity, listed_price, parse_dollars
 from tpunb.hardware.shapes import Shape
 from tpunb.protocol import messages as m
+from tpunb.protocol.saves import Limits
 
 Dollars = str | float
 
@@ -39,8 +40,12 @@ def terms_for(
     budget: Dollars | None,
     max_time: str | float | None,
     capacity: Capacity = "on demand",
+    earlier: Limits | None = None,
 ) -> m.Terms:
-    terms = m.Terms(is_price_given=price is not None)
+    """`earlier` are those of the session, if it has hibernated."""
+    if price is None and earlier and earlier.chip == shape.chip.name:
+        price = earlier.price
+    terms = m.Terms(is_price_given=price is not None, chip=shape.chip.name)
     terms.price, _ = price_of(
         shape.chip.name, target.capacity(shape) if target else capacity, price
     )

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 
 from tpunb import settings
 from tpunb.client.attachment import ANSWER_S
+from tpunb.client.head_jobs import run_on_head
 from tpunb.client.notebook.arguments import split_items
 from tpunb.client.remote import Remote
 from tpunb.client.reserving import registry
 from tpunb.client.runs import pending
 from tpunb.client.runs.run import Run
-from tpunb.client.saves.asleep import run_on_head
 from tpunb.clusters.target import Target
 from tpunb.errors import TpunbError
 from tpunb.protocol import messages as m
@@ -27,6 +27,7 @@ from tpunb.store import runs_query
 from tpunb.store.runs import RunArchive, files_of
 
 _JOBS_S = 30  # as often as a driver writes a run that goes on
+_AMENDED = 3
 
 Span = tuple[float, float] | None
 
@@ -40,13 +41,16 @@ class RunLibrary:
         self._read = functools.lru_cache(8)(self._read_ended)  # for zooming
         self._records: dict[str, RunRecord] = {}
         self._collected_at = -math.inf
+        self._unsettled_jobs: set[str] = set()
         self.problems: list[str] = []
 
     def runs(self, refresh: bool = False) -> list[Run]:
         """Oldest first. What cannot be reached is in `problems`."""
         self.problems = []
-        known = _ended(self._records)
+        known = self._settled(self._records, self._unsettled_jobs)
         found = {**self._records, **{record.id: record for record in self._here.records(known)}}
+        # A job that this has not seen before may have written again since the folder was read.
+        new_jobs = {found[run].job_id for run in found.keys() - self._records.keys()}
         live = None
         try:
             api = self._target.api()
@@ -56,6 +60,8 @@ class RunLibrary:
         except TpunbError as error:
             self.problems.append(str(error).splitlines()[0])
         self._records = found
+        if live is not None:
+            self._unsettled_jobs = live | new_jobs
         records = sorted(found.values(), key=lambda record: record.started)
         return [self._as_run(record, live) for record in records]
 
@@ -66,14 +72,30 @@ class RunLibrary:
         points = {name: own.thinned(most, span) for name, own in run.points().items()}
         return m.Curves(run=run.record.brief(), points=points)
 
+    @staticmethod
+    def _settled(records: dict[str, RunRecord], unsettled_jobs: set[str]) -> list[str]:
+        """The runs that need not be read again. A slice's ending can add to its latest few."""
+        ended = sorted(
+            (record for record in records.values() if record.outcome != "running"),
+            key=lambda record: record.started,
+        )
+        latest = {
+            record.id
+            for job_id in unsettled_jobs
+            for record in [own for own in ended if own.job_id == job_id][-_AMENDED:]
+        }
+        return [record.id for record in ended if record.id not in latest]
+
     def _ask_slices(self, found: dict[str, RunRecord], live: set[str]) -> dict[str, RunRecord]:
         self._held, new = {}, dict[str, RunRecord]()
         for record in registry.all_records():
             if record.target == self._target.name and record.job_id in live:
                 try:
-                    if (held := self._attach(record.name)) and held.status().revision:
+                    if held := self._attach(record.name):
                         self._held[record.job_id] = held
-                        reply = held._bulk.ask(m.ListRuns(known=_ended(found)), ANSWER_S)
+                        reply = held._bulk.ask(
+                            m.ListRuns(known=self._settled(found, live)), ANSWER_S
+                        )
                         new |= {run.id: run for run in getattr(reply, "runs", ())}
                 except TpunbError as error:
                     self.problems.append(f"{record.name}: {str(error).splitlines()[0]}")
@@ -95,7 +117,7 @@ class RunLibrary:
         query = runs_query.RunsQuery(
             owners=sorted({settings.owner(), *(record.owner for record in gone)}),
             stores=sorted({record.store for record in mine if record.store}),
-            known=_ended(found),
+            known=self._settled(found, {record.job_id for record in mine}),
         )
         answer = self._ask_head(query)
         self._remember(answer.records)
@@ -170,7 +192,3 @@ def find_runs(runs: Sequence[Run], typed: Sequence[str]) -> list[Run]:
 def warn_of(problems: list[str]) -> None:
     for problem in problems:
         print(f"tpunb: Some runs may be missing. {problem}", file=sys.stderr)
-
-
-def _ended(records: dict[str, RunRecord]) -> list[str]:
-    return [record.id for record in records.values() if record.outcome != "running"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tpunb import settings
 from tpunb.client.reserving.local_records import LocalRecord, RecordFolder
 from tpunb.clusters.target import Target
+from tpunb.store import head_disk
 from tpunb.store.addresses import session_folder
 
 
@@ -22,5 +23,5 @@ def expect(target: Target, job_id: str, owner: str | None = None, store: str | N
     if not target.is_this_machine:  # there, the driver writes them to this machine itself
         owner = owner or settings.owner()
         known = {"target": target.name, "name": job_id, "job_id": job_id, "shape": "", "slices": 0}
-        folder = store and session_folder(store, owner, "")
+        folder = session_folder(store, owner, "") if store and store != head_disk.STORE else None
         records.write(Pending.model_validate({**known, "owner": owner, "store": folder}))

@@ -20,13 +20,14 @@ def describe_runs(records: Sequence[RunRecord], most: int) -> str:
     rows = [["RUN", "SLICE", "STARTED", "TOOK", "OUTCOME", ""]]
     for record in reversed(records[-most:]):
         said = last_values(record) if record.outcome != "failed" else record.brief().error
+        said = record.ending.splitlines()[-1].strip() if record.ending else said
         rows.append(
             [
                 record.id,
                 record.session,
                 _when(record.started),
                 _took(record),
-                record.outcome,
+                shown_outcome(record),
                 said[:48] or record.label,
             ]
         )
@@ -39,12 +40,20 @@ def describe_run(record: RunRecord) -> str:
     lines = [
         f"Run {record.id} ({record.label}) on {record.session}{shape}",
         f"{record.outcome.capitalize()}. Started {when}, and ran for {_took(record)}.",
-        *filter(None, [last_values(record), *record.alerts]),
-        *[f"Its files are in {record.kept}."] * bool(record.kept),
+        *filter(None, [last_values(record), *record.alerts, record.ending]),
     ]
+    if record.kept:
+        lines.append(
+            f"Its files are in {record.kept}. Get them with: %tpu_fetch . --run {record.id}"
+        )
     for title, text in (("Code", record.code), ("Output", record.output), ("Error", record.error)):
         lines += ["", f"{title}:", textwrap.indent(text.strip("\n"), "  ")] * bool(text.strip())
     return "\n".join(lines)
+
+
+def shown_outcome(record: RunRecord) -> str:
+    """A run that finished is not the whole story if its --then failed, or its work was not kept."""
+    return f"{record.outcome}, but not kept" if record.ending else record.outcome
 
 
 def last_values(record: RunRecord) -> str:

@@ -28,6 +28,8 @@ class Run:
         output: What it printed.
         series: By each name that it logged: the `count` of points, and the last `step` and `value`.
         alerts: A sentence for each NaN, and for a series that stopped.
+        ending: What went wrong afterwards: a failed `--then` or `--keep`, or what went with the
+            slice unsaved. Empty if nothing did.
         kept: Where its `--keep` files are, or None.
 
     Example:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,20 +10,18 @@ from tpunb.client.notebook.arguments import split_names
 from tpunb.client.remote import Remote
 from tpunb.client.reserving.local_records import LocalRecord
 from tpunb.client.runs import pending
-from tpunb.client.saves import asleep, records
+from tpunb.client.saves import records, stored
 from tpunb.client.saves.records import SessionRecord
 from tpunb.client.stages import print_long_waits
 from tpunb.clusters.target import OnStage
-from tpunb.errors import SaveError, TpunbError
+from tpunb.errors import ReservationError, SaveError, TpunbError, UnconfirmedError
 from tpunb.protocol import messages as m
 from tpunb.protocol.reports import describe_restored
-from tpunb.protocol.saves import Save, new_save_name, save_name
+from tpunb.protocol.saves import Limits, Save, new_save_name, save_name
 from tpunb.store.meshes import format_axes, parse_mesh
 
 Meshes = str | Mapping[str, int] | Iterable[str | Mapping[str, int]] | None
 Names = str | Iterable[str]
-
-_END_SESSION_S = 60
 
 
 def load_request(name: str | None, mesh: Meshes, without: Names) -> m.Load:
@@ -42,16 +39,19 @@ class Saving(Remote):
 
     def __exit__(self, *raised: object) -> None:
         """After an error the automatic saves stay, since they may be all that is left."""
-        (super().release if raised[0] else self.release)()
+        if raised[0]:
+            self._release("release after an error")
+        else:
+            self.release()
 
     def save(self, name: str | None = None, *, on_stage: OnStage | None = None) -> Save:
-        """Writes the variables, packages, synced folders and settings to the slice's store.
+        """Writes the variables, working folder, packages and settings to the slice's store.
 
         A running loop waits between two steps while they are copied, and then goes on.
 
         Args:
             name: What to call it. It replaces a save of that name, and stays until it is deleted.
-                Without one it is an automatic save, of which the newest two are kept.
+                Without one it stays until you have made two newer ones without a name.
             on_stage: Follows progress, as for `Cluster.reserve`.
 
         Returns:
@@ -128,7 +128,6 @@ class Saving(Remote):
             raise TpunbError("A copy goes between two slices on one cluster.")
         request, meshes = m.OfferCopy(names=split_names(names)), load_request(None, mesh, ()).meshes
         for held in (self, other):
-            held._require(1, "copy between slices")
             held._ship_changes()
         offer = self._ask_in_stages(request, on_stage)
         try:
@@ -162,21 +161,48 @@ class Saving(Remote):
         Example:
             tpu_slice.delete_saves("before-lr-change")
         """
-        self._keeping()
         reply = self._control.ask(m.ListSaves(delete=list(map(save_name, names))))
         assert isinstance(reply, m.Saves)
         return reply.saves
 
-    def hibernate(self, *, on_stage: OnStage | None = None) -> Save | None:
+    def rescue(
+        self, *names: str, mesh: Meshes = None, on_stage: OnStage | None = None
+    ) -> m.Restored:
+        """Makes top-level variables of those of a function whose loop was stopped, or failed.
+
+        They replace variables of the same names. It also works after a restart or a wake.
+
+        Args:
+            *names: The variables. By default all.
+            mesh: On another shape, the axes that their mesh gets, as for `load`.
+            on_stage: Follows progress, as for `Cluster.reserve`.
+
+        Returns:
+            The names that were `kept`, and those that were `lost`, with the reason for each.
+
+        Raises:
+            SaveError: No function's variables are waiting, or it had none of that name.
+
+        Example:
+            tpu_slice.rescue("params", "step")
+        """
+        request = m.Rescue(names=split_names(names), meshes=load_request(None, mesh, ()).meshes)
+        self._ship_changes()
+        restored: m.Restored = self._ask_in_stages(request, on_stage).restored
+        return restored
+
+    def hibernate(self, *, strict: bool = False, on_stage: OnStage | None = None) -> Save | None:
         """Saves, and then gives the chips back. Reserving the same name wakes the session.
 
         A running loop is stopped at the step that is saved.
 
         Args:
+            strict: Keep the slice, and raise, if something cannot be saved. Otherwise that is in
+                the save's `left_out`.
             on_stage: Follows progress, as for `Cluster.reserve`.
 
         Returns:
-            The `Save`, or None if there were no variables.
+            The `Save` that it wakes from, or None if there is none.
 
         Raises:
             SaveError: It could not be saved, and so is still held.
@@ -184,49 +210,52 @@ class Saving(Remote):
         Example:
             tpu_slice.hibernate()
         """
-        save = self._make_save(m.MakeSave(why="hibernate"), on_stage)
-        if not save:
-            self.release()
-            return None
+        limits = self.status().spending.given
+        try:
+            reply = self._ask_in_stages(m.End(cause="hibernate", is_confirmed=not strict), on_stage)
+        except ReservationError as error:  # the driver answers by ending
+            if not (ended := error.ending) or ended.is_released or not ended.at:
+                raise
+        else:
+            raise UnconfirmedError(reply.unsaved)
+        self._is_releasing = True
         if record := self._session():
-            asleep.note_saves(record, [save])
-        super().release()
+            stored.note_ending(record, ended, limits)
+        self._see_chips_free()
+        save: Save | None = ended.save
         return save
 
     def release(self) -> None:
         """Gives the slice back, and waits until its chips are free. Twice is harmless.
 
-        Its variables, working folders and automatic saves go with it. Named saves stay, and so
-        does a session that has hibernated already.
+        Its variables and working folders go with it. The saves that you asked for stay, and the
+        newest automatic one can be loaded for 7 days. A session that has hibernated stays so.
 
         Example:
             tpu_slice.release()
         """
-        record, is_done = self._session(), False
-        if record and not self.has_ended:
-            with contextlib.suppress(TpunbError):
-                reply = self._control.ask(m.EndSession(), _END_SESSION_S)
-                is_done = isinstance(reply, m.Status) and not record.others
-        was_held = record and not self.has_ended
-        super().release()
-        if record and is_done:
-            records.forget(record)
-        elif record and was_held:
-            asleep.end_session(self._target, record)
+        had_ended = self.has_ended
+        had_to_be_stopped = self._release("release")
+        if had_ended or not (record := self._session()):
+            return
+        ended = self.ending
+        if ended and ended.is_released and ended.is_recorded:
+            stored.note_ending(record, ended, Limits())
+        elif had_to_be_stopped or (ended and ended.is_released):
+            stored.release(self._target, record, [self.job_id])
 
     def _take_up_session(self, keep: m.Keep, wake: m.Load, on_stage: OnStage) -> None:
         """Chooses the store, and wakes what is hibernated there."""
         self.woken = self.remark = None
-        if (now := self.status().keeping) is None:
-            if keep.store or keep.autosave_s:
-                self._keeping()
-            return
         earlier = records.find(self.cluster_name, self.name)
-        if earlier and keep.store is None and not now.store and earlier.job_id != self.job_id:
-            keep = keep.model_copy(update={"store": earlier.store})
+        if earlier and earlier.job_id == self.job_id:
+            earlier = None
+        if earlier and keep.store in (None, earlier.store) and not self.status().keeping.store:
+            known_id = None if earlier.released_at else earlier.store_id
+            keep = keep.model_copy(update={"store": earlier.store, "store_id": known_id})
         keeping = self._ask_in_stages(keep, on_stage).keeping
-        remarks, is_new = [keeping.remark], not earlier or earlier.job_id != self.job_id
-        if keeping.asleep and earlier and not keep.is_fresh:
+        remarks = [keeping.remark]
+        if keeping.asleep and earlier:
             for root, folder in earlier.synced_folders().items():
                 if root.exists():  # or the save's copy serves
                     self._synced.setdefault(root, folder)
@@ -237,10 +266,8 @@ class Saving(Remote):
             remarks.append(self.woken and describe_restored(self.woken, f"Woke {self.name}."))
         elif wake.meshes or wake.without:
             remarks.append("There was nothing to wake, so --mesh and --without did nothing.")
-        elif keeping.others and is_new:
-            remarks.append(
-                f"It starts empty. %tpu_load {keeping.others[-1]} brings the last session back."
-            )
+        elif earlier and earlier.save and not (keep.is_fresh or keeping.remark):
+            remarks.append(f"It starts empty: this store has no {earlier.save.name} to wake from.")
         self.remark = "\n".join(filter(None, remarks)) or None
 
     def _wake(self, request: m.Load, on_stage: OnStage) -> None:
@@ -254,7 +281,6 @@ class Saving(Remote):
             ) from None
 
     def _load(self, request: m.Load, on_stage: OnStage | None) -> m.Restored:
-        self._keeping()
         self._ship_changes()
         status = self._ask_in_stages(request, on_stage)
         self._note(status)
@@ -262,7 +288,6 @@ class Saving(Remote):
         return status.restored
 
     def _make_save(self, request: m.MakeSave, on_stage: OnStage | None) -> Save | None:
-        self._keeping()
         return next(iter(self._ask_in_stages(request, on_stage).saves), None)
 
     def _ask_in_stages(self, request: m.RequestBody, on_stage: OnStage | None) -> Any:
@@ -279,7 +304,7 @@ class Saving(Remote):
             own = self._record.model_dump(include=set(LocalRecord.model_fields))
             records.write(
                 SessionRecord(
-                    **own, owner=keeping.owner, store=keeping.store, others=keeping.others
+                    **own, owner=keeping.owner, store=keeping.store, store_id=keeping.store_id
                 )
             )
         elif record := self._session():

@@ -54,13 +54,18 @@ def _write(
                     for start in range(0, size, _BLOCK_BYTES):
                         read_into(block := bytearray(min(_BLOCK_BYTES, size - start)))
                         file.write(block)
-        for path, copy in staged.items():
-            if not overwrite and path.exists() and not filecmp.cmp(path, copy, shallow=False):
-                raise TpunbError(
-                    f"{path} exists here and differs, so nothing was written.",
-                    "Add --overwrite, or choose another folder with --to.",
-                )
-        for path, copy in staged.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            copy.replace(path)
+        return put_in_place(staged, overwrite)
+
+
+def put_in_place(staged: dict[Path, Path], overwrite: bool) -> list[Path]:
+    """Moves each copy to its path, or none of them."""
+    for path, copy in staged.items():
+        if not overwrite and path.exists() and not filecmp.cmp(path, copy, shallow=False):
+            raise TpunbError(
+                f"{path} exists here and differs, so nothing was written.",
+                "Add --overwrite, or choose another folder with --to.",
+            )
+    for path, copy in staged.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(copy, path)
     return list(staged)

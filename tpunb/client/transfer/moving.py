@@ -12,7 +12,7 @@ from tpunb.client.attachment import ANSWER_S, Attachment
 from tpunb.client.connection import Call
 from tpunb.client.reserving import registry
 from tpunb.client.stages import follow_stages, print_long_waits
-from tpunb.client.transfer.requirements import install_request, on_the_hosts, without_hashes
+from tpunb.client.transfer.requirements import install_request, on_the_hosts
 from tpunb.client.transfer.stream import Transfer
 from tpunb.client.transfer.sync import SyncedFolder, find_root, locate
 from tpunb.client.transfer.upload import upload_files
@@ -146,7 +146,6 @@ class Moving(Attachment):
         Example:
             tpu_slice.upload("data/train.npy")
         """
-        self._require(1, "take uploads")
         with self._transfer() as transfer:
             return upload_files(transfer, locate(path), to)
 
@@ -200,9 +199,6 @@ class Moving(Attachment):
 
     def _install(self, request: m.Install, on_stage: OnStage) -> m.Installed:
         request = on_the_hosts(request, self._synced.values())
-        if request.constraints or any(line.startswith("-e") for line in request.requirements):
-            self._require(1, "take constraints or editable projects")
-        request = request if self._has(1) else without_hashes(request)
         self._ship_changes()
         return self._ask_until_stopped(request, on_stage, "Nothing was installed.")
 

@@ -85,7 +85,7 @@ def _sharded(transfer: Transfer, packed: Packed, sharding: str) -> list[_Item]:
     )
     items: list[_Item] = [(m.Segment(size=len(packed.header)), packed.header)]
     alike: dict[int, list[int]] = {}
-    for number, kind in enumerate(plan.kinds or range(len(packed.arrays))):
+    for number, kind in enumerate(plan.kinds):
         alike.setdefault(kind, []).append(number)
     for kind, numbers in alike.items():
         wanted: dict[arrays.Bounds, list[int]] = {}

@@ -70,12 +70,6 @@ def on_the_hosts(request: m.Install, synced: Iterable[SyncedFolder]) -> m.Instal
     return request.model_copy(update={"requirements": list(map(moved, request.requirements))})
 
 
-def without_hashes(request: m.Install) -> m.Install:
-    """For a driver of revision 0."""
-    lines = [re.sub(r"\s--hash[= ].*", "", line) for line in request.requirements]
-    return request.model_copy(update={"requirements": lines})
-
-
 def _tidy(typed: list[str]) -> list[str]:
     """Mends what only a magic passes on: `optax >= 0.2, flax`, or a bare file."""
     words: list[str] = []

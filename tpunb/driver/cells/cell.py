@@ -46,6 +46,7 @@ class Cell:
         self._questions = Questions()
         self._errors: dict[int, events.Raised] = {}
         self._stop_points: dict[int, str] = {}
+        self.stopped_in: dict[int, events.StoppedIn] = {}
         self._stopped_by: Literal["interrupt", "timeout"] | None = None
         self._stopping: Stopping | None = None
         self._progress_at = self._first_finish = self._stopped_at = math.inf
@@ -107,12 +108,18 @@ class Cell:
                 self._errors[host] = event.error
             if event.stop_point:
                 self._stop_points[host] = event.stop_point
+            if event.stopped_in:
+                self.stopped_in[host] = event.stopped_in
             if not self.running and not self._over.done():
                 self._over.set_result(None)
         elif isinstance(event, events.Output):
             self._output.add(host, event, now)
         elif isinstance(event, events.Prompt):
             self._questions.add(host, event, now)
+
+    @property
+    def asks_for_a_secret(self) -> bool:
+        return self._questions.is_secret
 
     def respond(self, answer: Respond) -> None:
         self._hosts.tell(GiveInput(answer.text), self._questions.answer(answer.question))

@@ -19,6 +19,11 @@ class Questions:
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
+    @property
+    def is_secret(self) -> bool:
+        """Whether the answer to the open question is."""
+        return bool(self._asked and self._asked.is_secret)
+
     def add(self, host: int, prompt: Prompt, now: float) -> None:
         self._waiting[host] = (prompt, now)
 

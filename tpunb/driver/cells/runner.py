@@ -42,6 +42,9 @@ class CellRunner:
         self.overflow = OverflowFolder()
         self.cell: Cell | None = None
         self.cells_ended = 0
+        self.stopped_in: dict[
+            int, events.StoppedIn
+        ] = {}  # the function that the last cell ended in
         self._referee = Referee(hosts, lambda: self.busy, lambda: self.cell, self.note)
         self.reset()
 
@@ -93,6 +96,7 @@ class CellRunner:
             finally:
                 self.cell, self._unfinished = None, set(cell.running)
                 self.cells_ended += 1
+                self.stopped_in = cell.stopped_in
                 if request.watching:
                     self.afterwords.expect(number, indices, output, publish)
                 self._note_stall()
@@ -183,6 +187,10 @@ class CellRunner:
         answers = await self._hosts.try_ask(DescribeSmallVariables(code), hosts, wait_s=1)
         found = zip(hosts, answers, strict=True)
         return describe_differences({host: own for host, own in found if isinstance(own, dict)})
+
+    def note_names(self, names: Sequence[str]) -> None:
+        """Of variables that were set outside a cell."""
+        self.names[0] = sorted({*self.names.get(0, ()), *names})
 
     def note(self, text: str) -> None:
         (self.cell.note if self.cell else self.remarks.keep_note)(text)

@@ -13,6 +13,7 @@ from tpunb.driver.cells.runner import CellRunner
 from tpunb.driver.gate import Gate
 from tpunb.driver.hosts.packages import Packages
 from tpunb.driver.hosts.pool import LOST, Actors, Hosts, OnStage
+from tpunb.driver.hosts.secrets import Secrets
 from tpunb.driver.hosts.startup_settings import StartupSettings
 from tpunb.driver.lockstep.peers import connect_peers
 from tpunb.driver.metrics.recorder import Recorder
@@ -50,7 +51,9 @@ class Kernels:
         self.packages = Packages(self.hosts, on_stage)
         self.comm_keys: dict[str, str] = {}  # by host 0's id: what every host calls that widget
         self.env = {OWNER_VARIABLE: owner}
+        self.secrets = Secrets()
         self.settings = StartupSettings()
+        self.folders_made = 0  # how often the hosts got new actors, and so new working folders
         self.starts = 0
         self._compile_cache: str | None = None
         self.on_scalars: Callable[[int, events.Scalars], None] = lambda *_: None
@@ -61,6 +64,7 @@ class Kernels:
 
     async def start(self, install: m.Install | None = None) -> None:
         if await self.hosts.actors.fill(self.on_stage):
+            self.folders_made += 1
             await self.packages.repeat(self.env)
         if install:
             await self.packages.install(install, self.env)
@@ -90,6 +94,15 @@ class Kernels:
     @property
     def users_env(self) -> dict[str, str]:
         return {n: v for n, v in self.env.items() if n not in (OWNER_VARIABLE, GUARD_VARIABLE)}
+
+    @property
+    def env_with_secrets(self) -> dict[str, str]:
+        """What a later slice must be given, since no save has it."""
+        return self.users_env | self.secrets.set_by_cells
+
+    @property
+    def env_names(self) -> list[str]:
+        return sorted(self.env_with_secrets)
 
     async def set_env(self, changed: dict[str, str]) -> None:
         await self.gate.admit(Action.SET_ENV)
@@ -144,6 +157,8 @@ class Kernels:
                 self.on_scalars(host, event)
             case events.Setting(name, value):
                 self.settings.note(host, name, value)
+            case events.SecretSet(name, value):
+                self.secrets.note_set(name, value)
             case events.Comm(kind, key, content, buffers):
                 if key:
                     self.comm_keys[json.loads(content)["comm_id"]] = key

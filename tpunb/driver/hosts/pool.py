@@ -43,6 +43,7 @@ class Actors(Protocol):
     """Where the actors run."""
 
     has_chips: bool
+    is_waiting: bool  # for hosts, with none held
     shape: str  # of one slice
     links: list[Link]  # in the hosts' order, once they have had kernels
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from tpunb.driver.hosts.kernels import Kernels
+from tpunb.driver.hosts.pool import TICK_S
 from tpunb.driver.hosts.snapshot import Snapshot
 from tpunb.driver.lockstep.stopping import STALLED_S
 from tpunb.driver.state import Action, Event, State
@@ -18,32 +19,52 @@ _REMEDY = "Try %tpu_restart again, or give the slice back with %tpu_release."
 _KEEPING_REMEDY = "Try %tpu_restart again, or leave the session in its store with %tpu_hibernate."
 _STILL_SAVED = "The variables are still saved. %tpu_restart --clear goes on without them."
 
-Recover = Callable[[m.Restored], Awaitable[m.Restored]]
+
+class Keeping(Protocol):
+    """What the store adds to a restart."""
+
+    async def before_restart(self, keep: bool) -> None: ...
+
+    async def after_restart(self, restored: m.Restored, keep: bool, is_lost: bool) -> m.Restored:
+        """With `is_lost`, the variables went with a host."""
 
 
 class Restarter:
+    keeping: Keeping
+
     def __init__(self, kernels: Kernels) -> None:
         self._kernels, self._gate, self._hosts = kernels, kernels.gate, kernels.hosts
         self._runner, self._on_stage = kernels.runner, kernels.on_stage
         self._snapshot: Snapshot | None = None  # taken, and yet to be restored
 
-    async def restart(self, keep: bool, recover: Recover | None = None) -> m.Restored:
-        """`recover` brings back what it can, if the variables went with a host."""
+    async def restart(self, keep: bool) -> m.Restored:
         await self._gate.admit(Action.RESTART, lambda _: self._on_stage("Waiting for its turn", ""))
         if keep and not self._hosts.actors.has_chips and State.HOST_LOST not in self._gate:
             raise TpunbError("A driver's variables cannot be kept.", "Add --clear to restart it.")
+        return await self._restart(keep)
+
+    async def finish(self) -> None:
+        """For a last save. If a restart was cut short, the variables are only in its snapshot."""
+        while State.RESTARTING in self._gate and not self._hosts.actors.is_waiting:
+            self._on_stage("Waiting for a restart", "")
+            await asyncio.sleep(TICK_S)
+        is_cut_short = self._snapshot and self._snapshot.kept and State.RESTARTING not in self._gate
+        if is_cut_short and await self._hosts.actors.is_intact():
+            await self._restart(keep=True)
+
+    async def _restart(self, keep: bool) -> m.Restored:
         with self._gate.between(Event.RESTART_BEGAN, Event.RESTART_ENDED):
             await self.end_running_cell("The slice is being restarted.", gently=keep)
             if not (keep and self._snapshot):
+                await self.keeping.before_restart(keep)
                 snapshot = Snapshot(self._hosts, self._on_stage)
                 if keep:
                     await snapshot.take(self._runner, State.HOST_LOST in self._gate)
                 self._snapshot = snapshot
             snapshot = self._snapshot
             refusal, restored = await self._replace_kernels(snapshot)
-            if recover and snapshot.went_with_host:
-                restored = await recover(restored)
             self._runner.names = {0: restored.kept}
+            restored = await self.keeping.after_restart(restored, keep, snapshot.went_with_host)
         if refusal:
             raise TpunbError(refusal, describe_restored(restored))
         return restored

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 
 from tpunb.driver.cells.cell import Cell
 from tpunb.driver.hosts.pool import Hosts
 from tpunb.driver.lockstep.stop_plan import LOOPING_S, choose_target
 from tpunb.errors import SaveError
-from tpunb.protocol.save_calls import GoOn, HoldForPause, PauseAt, Paused
+from tpunb.protocol.save_calls import GoOn, HoldForPause, PauseAt, Paused, Reach
 
 _STRAGGLER_S = 30  # the rest wait this long for a host that is still in its step
 _LOOK_S = 0.05
 
 
 class LoopInFunction(SaveError):
-    """Its state is in local variables, and the globals are stale."""
+    """The cell is in no loop at its top level, but in one of a function's."""
 
 
 class Pausing:
-    def __init__(self, hosts: Hosts, cell: Cell, only_outermost: bool) -> None:
-        self._hosts, self._cell, self._only_outermost = hosts, cell, only_outermost
+    def __init__(self, hosts: Hosts, cell: Cell, reach: Reach, most_s: float = math.inf) -> None:
+        self._hosts = hosts
+        self._cell = cell
+        self._reach = reach
+        self._give_up_at = time.monotonic() + most_s
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() >= self._give_up_at
 
     @property
     def is_undisturbed(self) -> bool:
@@ -33,13 +41,13 @@ class Pausing:
         if not self.is_undisturbed:
             return None
         answers = await hosts.ask(
-            HoldForPause(cell.number, self._only_outermost), cell.indices, _STRAGGLER_S
+            HoldForPause(cell.number, self._reach), cell.indices, _STRAGGLER_S
         )
         positions = list(filter(None, answers))
         if len(positions) < len(answers) or not (target := choose_target(positions, LOOPING_S)):
             return None
         asked = [asyncio.ensure_future(hosts.try_ask(PauseAt(target), [n])) for n in cell.indices]
-        deadline, pending = float("inf"), set(asked)
+        deadline, pending = self._give_up_at, set(asked)
         try:
             while pending and self.is_undisturbed and time.monotonic() < deadline:
                 done, pending = await asyncio.wait(pending, timeout=_LOOK_S)
@@ -67,7 +75,7 @@ class Pausing:
 
 def _loop_in(function: str) -> LoopInFunction:
     return LoopInFunction(
-        f"Nothing can be saved while the loop in {function}() runs: its state is in local "
-        "variables, which a save cannot reach.",
+        f"A cell that resumes is not saved while the loop in {function}() runs, since running "
+        "the cell again would start that function over.",
         "Write the loop at the top level of the cell, and call a function for each step.",
     )

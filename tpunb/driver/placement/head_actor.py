@@ -15,6 +15,7 @@ _ADDRESS = "127.0.0.1"
 
 class HeadActor:
     has_chips = False
+    is_waiting = False
     shape = ""
 
     def __init__(self) -> None:

@@ -68,6 +68,7 @@ class _Worker:
 
 class SliceActors:
     has_chips = True
+    is_waiting = False
 
     def __init__(self, reservation: Reservation) -> None:
         self._reservation, self.shape = reservation, str(reservation.demand.shape)
@@ -93,7 +94,9 @@ class SliceActors:
     async def fill(self, on_stage: OnStage) -> bool:
         if not await self.is_intact():
             self.release()
+            self.is_waiting = True  # and it stays so if the wait is given up
             await self._reservation.acquire(on_stage, again=bool(self._workspaces))
+            self.is_waiting = False
         if self.links:
             return False
         self.dismiss()  # those of a start that failed

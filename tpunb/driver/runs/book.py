@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from tpunb._util.credentials import secrets_in_code
 from tpunb._util.units import format_slices
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.runs.recording import Recording
@@ -71,6 +72,8 @@ class RunBook:
 
     def _new(self, request: m.Run) -> Recording:
         hosts = self._kernels.hosts
+        for code in (request.code, request.background.source if request.background else ""):
+            self._kernels.secrets.add(secrets_in_code(code))
         slices = 1 + max(host.info.slice_index for host in hosts.by_index)
         record = RunRecord(
             id=new_run_id(),
@@ -125,12 +128,22 @@ class RunBook:
         if self._storing:
             await asyncio.wait([self._storing], timeout=_LAST_STORE_S)
 
-    async def close(self, reason: str, was_asked: bool) -> None:
+    def note_ending(self, text: str, recording: Recording) -> None:
+        """What went wrong after a run, for whoever comes back to it."""
+        recording.ending = text
+        self._keep(recording)
+
+    async def close(self, ended: m.Ended, was_asked: bool) -> None:
         if self._latest and (recording := self._latest[1]).outcome == "running":
-            recording.end("stopped" if was_asked else "lost", f"The slice went: {reason}.")
+            is_stopped = was_asked or ended.is_saved
+            recording.end("stopped" if is_stopped else "lost", f"The slice went: {ended.reason}.")
             self._keep(recording)
         for recording, _, _ in [] if was_asked else self._unseen.values():
             self._keep(recording)
+        if self._latest and ended.unsaved and not was_asked:
+            self.note_ending(f"The slice went: {ended.reason}.\n{ended.unsaved}", self._latest[1])
+        elif self._latest and self._latest[1].ending and ended.is_saved:
+            self.note_ending("", self._latest[1])  # a later hibernation has made up for it
         await self.store_now()
         if self._storing:
             self._storing.cancel()

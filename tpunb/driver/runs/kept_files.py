@@ -1,30 +1,31 @@
-"""`--keep`: each host writes its files straight to the store."""
+"""`--keep`: each host writes its files straight to the store, even if its kernel has crashed."""
 
 from __future__ import annotations
 
-import secrets
-
-from tpunb.driver.hosts.pool import Hosts
+from tpunb.driver.saves.session_store import SessionStore
 from tpunb.errors import TpunbError
 from tpunb.protocol.fetching import choose_files
-from tpunb.protocol.host_calls import DropTransfer, OpenFiles
-from tpunb.protocol.save_calls import KeepFiles
+from tpunb.protocol.save_calls import KeepFiles, ListMatches
 
 
 class NothingToKeep(TpunbError):
     """No host has such a file."""
 
 
-async def keep_files(hosts: Hosts, pattern: str, folder: str, wait_s: float) -> int:
-    """Returns how many there were. One that differs between hosts goes under `host-N/`."""
-    key = secrets.token_hex(16)
-    try:
-        listings = await hosts.ask(OpenFiles(key, pattern, len(hosts.by_index) > 1), wait_s=wait_s)
-        wanted = choose_files(pattern, dict(enumerate(listings)), NothingToKeep)
-        await hosts.ask(
-            lambda n: KeepFiles(key, folder, {f.name: f.piece for f in wanted if f.host == n}),
-            wait_s=wait_s,
-        )
-        return len(wanted)
-    finally:
-        hosts.tell(DropTransfer(key))
+async def keep_files(
+    store: SessionStore, pattern: str, place: str, wait_s: float
+) -> tuple[int, set[int]]:
+    """Returns how many there were, and the hosts that are gone."""
+    folder, hosts = f"{store.need('--keep')}/{place}", store.hosts
+    if not (living := await store.living_hosts()):
+        raise NothingToKeep("Every host is gone.")
+    await store.check(living)
+    listings = await hosts.ask(ListMatches(pattern, len(living) > 1), living, wait_s)
+    wanted = choose_files(pattern, dict(zip(living, listings, strict=True)), NothingToKeep)
+    await hosts.ask(
+        lambda n: KeepFiles(folder, {f.name: f.piece for f in wanted if f.host == n}),
+        living,
+        wait_s,
+    )
+    await store.check(living)
+    return len(wanted), set(range(len(hosts.by_index))) - set(living)

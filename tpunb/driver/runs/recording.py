@@ -49,6 +49,7 @@ class Recording:
         self.has_changed = True
         self.told: set[str] = set()  # the alerts
         self.kept_files: str | None = None
+        self.ending = ""
 
     @property
     def outcome(self) -> Outcome:
@@ -88,7 +89,8 @@ class Recording:
     def brief(self) -> RunRecord:
         alerts = list(self.curves.alerts.values())
         now = {"series": self.curves.latest(), "alerts": alerts, "kept": self.kept_files}
-        return self._record.brief().model_copy(update=now)
+        ending = logs.without_secrets(self.ending)
+        return self._record.brief().model_copy(update={**now, "ending": ending})
 
     def whole(self, store: str | None) -> RunRecord:
         code, error = (

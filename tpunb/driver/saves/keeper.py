@@ -1,62 +1,67 @@
-"""A slice's session in its store: which store that is, and which save it would come back from."""
+"""Makes a slice's saves, one at a time, and knows where the slice stands among them."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
-from tpunb._util import logs
-from tpunb._util.waiting import within
+from tpunb.driver.ending.lease import Lease
+from tpunb.driver.ending.meter import Meter
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.pool import OnStage
-from tpunb.driver.hosts.restart import Restarter
-from tpunb.driver.lease import Lease
-from tpunb.driver.lockstep.pausing import LoopInFunction
-from tpunb.driver.saves.loading import Loading
-from tpunb.driver.saves.saving import Saving
-from tpunb.driver.saves.store_choice import try_store
-from tpunb.driver.state import Action, Event
+from tpunb.driver.lockstep.pausing import LoopInFunction, Pausing
+from tpunb.driver.saves import copying, records
+from tpunb.driver.saves.capturing import Capturing
+from tpunb.driver.saves.session_store import SessionStore
+from tpunb.driver.saves.stopped_function import StoppedFunction
+from tpunb.driver.saves.writing import Writing
 from tpunb.errors import HostLostError, SaveError, TpunbError
-from tpunb.protocol import GUARD_VARIABLE
 from tpunb.protocol import messages as m
 from tpunb.protocol import save_calls as calls
-from tpunb.protocol.saves import Save, Why, new_save_name
-from tpunb.store import catalog
-from tpunb.store.addresses import bucket_store, compile_cache_folder, session_folder
+from tpunb.protocol.saves import Bookmark, Listing, Save, Why, holder_of, new_save_name
+from tpunb.store import retention
+from tpunb.store.lineage import WAITING, Lineage
 
 GIVE_UP_S = 1800  # on a store that hangs, so that it cannot hold the chips
-_ANSWER_S = 120
 _REPORT_S = 1  # within which a host reports what it has launched
-_NO_STORE = "With no store, idleness or a lost host loses the variables. Add --store gs://BUCKET."
+_NOTHING_SAVED = "Nothing was saved, and the earlier saves stay."
 
 
 class Keeper:
     def __init__(
-        self, kernels: Kernels, restarter: Restarter, lease: Lease, holder: tuple[str, str]
+        self, kernels: Kernels, store: SessionStore, writer: str, lease: Lease, meter: Meter
     ) -> None:
-        """`holder` is the owner and the slice's name."""
-        self._kernels, self._hosts, self._gate = kernels, kernels.hosts, kernels.gate
-        self._restarter, self._lease, self._holder = restarter, lease, holder
+        self._kernels = kernels
+        self._hosts = kernels.hosts
+        self._lease = lease
+        self._meter = meter
         self._one_at_a_time = asyncio.Lock()
-        self._has_chosen = False
-        self._others: list[str] = []  # an earlier slice's, which this one has not taken up
-        self._partly_loaded: str | None = None
-        self._asleep: Save | None = None
-        self.store: str | None = None
-        self.autosave_s: float | None = None
-        self.may_wake = True
-        self.after_save: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
-        self.latest: Save | None = None  # the last that this slice made or loaded
-        self.latest_after = 0  # how many cells had ended by then
-        self.saved_at, self._copied_at = time.monotonic(), 0.0
-        self.reruns_cells = False  # as a batch job does
+        self._paused: Pausing | None = None  # a loop that waits at the step of a last save
         self._changes = self._saved_changes = 0
+        self._copied_at = 0.0
+        self.store = store
+        self.lineage = Lineage(writer)
+        self.stopped = StoppedFunction(kernels, store)
+        self.latest: Save | None = None  # what a restart loads after a lost host
+        self.latest_after = 0  # how many cells had ended by then
+        self.saved_at = time.monotonic()
+        self.worked_at = time.time()
+        self.autosave_s: float | None = None
+        self.can_wake = (
+            False  # once its line is closed: whether the session has a save to wake from
+        )
+        self.reruns_cells = False  # as a batch job with retries does
+        self.after_save: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
+
+    @property
+    def changes(self) -> int:
+        return self._changes
 
     @property
     def has_changed(self) -> bool:
-        """Since the last automatic save that is whole."""
+        """Since the last save that is whole."""
         return self._changes != self._saved_changes
 
     @property
@@ -66,61 +71,37 @@ class Keeper:
     def note_change(self) -> None:
         self._changes += 1
 
-    def describe(self, remark: str | None = None) -> m.Keeping:
-        asleep = self._asleep.name if self._asleep and self.may_wake else None
-        return m.Keeping(
-            owner=self._holder[0],
-            store=self.store,
-            autosave_s=self.autosave_s,
-            asleep=asleep,
-            others=self._others,
-            remark=remark,
+    def note_work(self) -> None:
+        """A cell has run, or a save was loaded."""
+        self.worked_at = time.time()
+        self.note_change()
+
+    def note_latest(self, save: Save | None, is_all: bool = False) -> None:
+        """With `is_all`, the hosts hold nothing that the slice's line lacks."""
+        self.latest = save
+        self.latest_after = self._kernels.runner.cells_ended
+        self._kernels.recovery = (
+            f"It then loads the save {save.name}{save.step and ', '}{save.step}." if save else ""
         )
+        if is_all:
+            self._saved_changes = self._changes
+        else:
+            self.note_change()
 
-    async def choose(self, request: m.Keep) -> m.Keeping:
-        is_first, self._has_chosen, remark = not self._has_chosen, True, None
-        self.may_wake &= not request.is_fresh
-        if request.store is not None:
-            await self._use(request.store)
-        elif is_first:
-            try:
-                await self._use(request.default_store or bucket_store() or "")
-            except SaveError as error:
-                remark = f"{error}\n{_NO_STORE}"
-        if request.autosave_s:
-            self.need_store("--autosave")
-        if request.autosave_s is not None:
-            self.autosave_s = request.autosave_s
-        return self.describe(remark or (_NO_STORE if is_first and not self.store else None))
+    def start_line(self) -> None:
+        """In another store."""
+        self.lineage = Lineage(self.lineage.writer)
+        self.note_latest(None)
+        self.forget_deleted(Listing())
 
-    def need_store(self, what: str) -> str:
-        """The session's folder."""
-        if not self.store:
-            raise SaveError(
-                f"{what} needs a store, and this slice has none.",
-                "Run its %tpu_slice line again with --store gs://BUCKET, or a shared folder.",
-            )
-        return session_folder(self.store, *self._holder)
-
-    async def list_saves(self, delete: list[str]) -> list[Save]:
-        self._gate.check(Action.TRANSFER)
-        folder = self.need_store("Listing or loading saves")
-        [saves] = await self._hosts.ask(calls.ListSaves(folder), [0], _ANSWER_S)
-        if doomed := catalog.ids_called(saves, delete):
-            await self._hosts.ask(calls.DeleteSaves(folder, doomed), [0])
-            self._others = [other for other in self._others if other not in doomed]
-            saves = [save for save in saves if save.id not in doomed]
-            if self._asleep:
-                self._asleep = catalog.to_wake_from(saves)
-            if self.latest and self.latest.id in doomed:
-                self.forget_latest()
-        return saves
-
-    async def end_session(self) -> None:
-        """Once no save is under way."""
-        saves = await self.list_saves([]) if self.store else []
-        if own := [s.id for s in saves if s.is_automatic and s.id not in self._others]:
-            await self.list_saves(own)
+    def forget_deleted(self, listing: Listing) -> None:
+        if self.lineage.head and not listing.get(self.lineage.head.id):
+            self.lineage.forget(listing)
+            self.note_change()
+        if self.latest and not listing.get(self.latest.id):
+            self.note_latest(None)
+        if (waiting := self.stopped.waiting) and waiting.id and not listing.get(holder_of(waiting)):
+            self.stopped.waiting = None
 
     async def save(
         self,
@@ -128,167 +109,158 @@ class Keeper:
         name: str | None = None,
         on_stage: OnStage = lambda *_: None,
         is_last: bool = False,
+        is_hung: bool = False,
     ) -> Save | None:
-        """None if there are no variables. With `is_last`, no cell runs until it is written."""
-        folder, name = self.need_store("A save"), name and new_save_name(name)
+        """None if there is nothing to save. With `is_last`, a loop waits until `let_loop_go`."""
+        self.store.need("A save")
+        name = name and new_save_name(name)
         if self._one_at_a_time.locked():
             on_stage("Waiting for an earlier save", "")
         async with self._one_at_a_time:
-            saving, save = Saving(self._kernels, folder, on_stage, lambda: self._changes), None
+            capturing = Capturing(self._kernels, on_stage, lambda: self._changes)
             try:
-                with _explained("Nothing was saved, and the earlier saves stay."):
-                    await saving.capture(is_last, self.reruns_cells, why == "idle")
-                    save = await saving.write(self._draft(why), name)
+                with explained(_NOTHING_SAVED):
+                    await capturing.capture(is_last, self._is_run_again(why), is_hung)
+                    self._paused = capturing.still_paused
+                    on_stage("Writing to the store", "")
+                    save = await self._write(capturing, why, name)
+            except BaseException:
+                self.let_loop_go(then_stop=False)
+                raise
             finally:
                 self.saved_at = self._copied_at = time.monotonic()
-                saving.close(save is not None)
-        if not name:
-            self._saved_changes = saving.changes
-        if save:
-            self._note_latest(save, saving.cells_ended)
-            await self.after_save()
+                capturing.close()
+            if save and not save.variables_from:
+                self.note_latest(save, is_all=True)
+                self.latest_after = capturing.cells_ended
+            self._saved_changes = capturing.changes
+            if save:
+                await self._after_commit()
         return save
+
+    async def save_files(self) -> None:
+        """After a lost host: the working folders of those that are left, if they have changed."""
+        async with self._one_at_a_time:
+            if self._hosts.actors.is_waiting or not (living := await self.store.living_hosts()):
+                return
+            save, writing = (
+                self._draft("lost host", time.time()),
+                Writing(self.store, self.lineage, living),
+            )
+            try:
+                with explained(_NOTHING_SAVED):
+                    await self._hosts.ask(calls.CaptureFiles(self._kernels.secrets.all()), living)
+                    await writing.add_files(save)
+                    if not writing.has_new_files:
+                        return
+                    self._lean_on_earlier(save)
+                    await writing.write(save, None, self.bookmark())
+            finally:
+                self._hosts.tell(calls.DropFiles(), living)
+            await self._after_commit()
+
+    async def check_head(self) -> None:
+        """Before a slice goes on the strength of an earlier save. Makes one if that is gone."""
+        self.forget_deleted(await self.store.listing())
+        if self.has_changed:
+            await self.save("hibernate", is_last=True)
+
+    def let_loop_go(self, then_stop: bool) -> None:
+        paused, self._paused = self._paused, None
+        if paused:
+            paused.go_on(then_stop)
 
     async def offer_copy(self, names: list[str]) -> m.CopyOffer:
         async with self._one_at_a_time:
-            saving = Saving(self._kernels, "", self._kernels.on_stage, lambda: 0, names)
+            capturing = Capturing(self._kernels, self._kernels.on_stage, lambda: 0, names)
             try:
-                await saving.capture(False, False, False)
-                return await saving.offer(self._draft("asked").model_copy(update={"env_names": []}))
+                await capturing.capture(False, False, False)
+                captured = await self._hosts.ask(calls.DescribeCapture())
+                save = records.describe_slice(self._kernels)
+                save = records.with_variables(save, captured, capturing.step)
+                for name in set(names) - set(save.variables):
+                    reason = save.left_out.get(name, "it is not defined there")
+                    raise SaveError(f"{name} cannot be copied: {reason}.")
+                save.at = capturing.at
+                return await copying.offer(self._hosts, save)
             finally:
-                saving.close(False)
+                capturing.close()
 
-    async def take_copy(self, request: m.TakeCopy) -> m.Restored:
-        offer = request.offer
-        loading = Loading(self._kernels, offer.key, offer.save, m.Load(meshes=request.meshes))
-        async with self._turn():
-            self.note_change()
-            return await self._gate.attempt(Action.TRANSFER, loading.load([], offer.sources))
+    def bookmark(self) -> Bookmark:
+        return self.lineage.bookmark(time.time(), self._meter.given, self.latest)
 
-    async def load(self, request: m.Load) -> m.Restored:
-        save = catalog.find(await self.list_saves([]), request.name)
-        with _explained(
-            f"The save {save.name} was not loaded, and the variables are as they were."
-        ):
-            loading = Loading(self._kernels, self.need_store("A load"), save, request)
-            async with self._turn():
-                pending = await loading.prepare()
-            if request.is_wake and (self._take_settings(save) or pending):
-                pending = []
-                await self._restart_to_wake(loading)
-            async with self._turn():
-                restored = await self._gate.attempt(Action.TRANSFER, loading.load(pending))
-        self._note_latest(save, self._kernels.runner.cells_ended)
-        self.may_wake, self._saved_changes = False, self._changes
-        if not (request.is_wake and save.is_automatic):
-            self.note_change()
-        if request.is_wake or save.id in self._others:
-            self._others = [other for other in save.others if other in self._others]
-            self._partly_loaded = save.partly_loaded
-        if set(save.variables) - set(restored.kept):
-            self._partly_loaded = save.id
-        return restored
-
-    async def recover(self, restored: m.Restored) -> m.Restored:
-        """On the fresh kernels that follow a lost host."""
-        if not (self.store and (save := self.latest)):
-            return restored
-        before, self._partly_loaded = self._partly_loaded, save.id
-
-        async def load() -> m.Restored:
-            loading = Loading(self._kernels, self.need_store("A load"), save, m.Load())
-            return await loading.load(await loading.prepare())
-
-        with _explained(f"The kernels are fresh, but empty. Try again with: %tpu_load {save.name}"):
-            try:
-                loaded = await within(GIVE_UP_S, load())
-            except asyncio.TimeoutError:
-                raise SaveError("The store did not answer in time.") from None
-        if set(save.variables) <= set(loaded.kept):
-            self._partly_loaded = before
-        newer = {n: "it is newer than the save" for n in restored.lost if n not in loaded.kept}
-        return loaded.model_copy(update={"lost": newer | loaded.lost})
-
-    def forget_latest(self) -> None:
-        self.latest, self._kernels.recovery = None, ""
-        self.note_change()
-
-    async def _restart_to_wake(self, loading: Loading) -> None:
-        try:
-            await self._restarter.restart(keep=False)
-        except HostLostError:
-            raise
-        except TpunbError as error:  # a flag that this JAX refuses, which must not cost the session
-            loading.remarks.append(str(error).splitlines()[0])
-
-    async def _use(self, store: str) -> None:
-        if store == (self.store or ""):
+    async def close_line(self, is_released: bool, problem: str) -> None:
+        """Tells the store how this slice ended."""
+        bookmark = self.bookmark()
+        if not self.store.name:
             return
-        saves: list[Save] = []
-        if store:
-            with _explained(f"The store {store} cannot be used."):
-                self._gate.check(Action.TRANSFER)
-                await try_store(self._kernels, store)
-                folder = session_folder(store, *self._holder)
-                [saves] = await self._hosts.ask(calls.ListSaves(folder), [0], _ANSWER_S)
-        self.store, self._others = store or None, [s.id for s in saves if s.is_automatic]
-        self._asleep = catalog.to_wake_from(saves)
-        self.forget_latest()
-        self._kernels.cache_compiles_in(compile_cache_folder(store) if store else None)
+        bookmark.state = "released" if is_released else "hibernated"
+        bookmark.saves = bookmark.saves[:1] if self.lineage.head else []
+        bookmark.problem = problem
+        if bookmark.saves:
+            await self.store.put(bookmark)
+        self.can_wake = retention.to_wake_from(await self.store.listing()) is not None
 
-    @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        await self._gate.admit(
-            Action.CELL, lambda _: self._kernels.on_stage("Waiting for its turn", "")
-        )
-        with self._gate.between(Event.STORE_BEGAN, Event.STORE_ENDED):
-            yield
+    async def hand_over(self) -> None:
+        """Another slice goes on with its line."""
+        if self.lineage.head:
+            await self.store.put(self.bookmark().model_copy(update={"saves": [], "line": []}))
 
-    def _note_latest(self, save: Save, cells_ended: int) -> None:
-        self.latest, self.latest_after = save, cells_ended
-        self._kernels.recovery = (
-            f"It then loads the save {save.name}{save.step and ', '}{save.step}."
-        )
+    def _is_run_again(self, why: Why) -> bool:
+        """Whether the running cell would start again from its first line, on this save."""
+        cell = self._kernels.runner.cell
+        is_resumable = self.reruns_cells or bool(cell and isinstance(cell.request, m.ResumableRun))
+        return is_resumable and why != "hibernate"
 
-    def _take_settings(self, save: Save) -> bool:
-        """Those that the reservation left open. Returns whether they need fresh kernels."""
-        if save.idle_s and not self._lease.is_limit_given:
-            self._lease.idle_limit_s = save.idle_s
-        if self.autosave_s is None:
-            self.autosave_s = save.autosave_s
-        return self._kernels.env.setdefault(GUARD_VARIABLE, save.guard) != self._kernels.guard
+    async def _write(self, capturing: Capturing, why: Why, name: str | None) -> Save | None:
+        captured = await self._hosts.ask(calls.DescribeCapture())
+        save = records.with_variables(self._draft(why, capturing.at), captured, capturing.step)
+        save.left_out |= self.stopped.unsaved
+        save.stopped = self.stopped.for_a_save
+        if capturing.function:
+            own = await self._hosts.ask(calls.DescribeCapture(of_function=True))
+            save.stopped = records.with_variables(
+                records.describe_slice(self._kernels), own, save.step
+            )
+            save.stopped.function = capturing.function
+        writing = Writing(self.store, self.lineage, range(save.hosts))
+        await writing.add_files(save)
+        if not (name or save.variables or save.left_out or (save.stopped and not save.stopped.id)):
+            if not writing.has_new_files:
+                return None
+            self._lean_on_earlier(save)
+        await writing.write(save, name, self.bookmark())
+        return save
 
-    def _draft(self, why: Why) -> Save:
-        kernels, hosts = self._kernels, self._hosts.by_index
-        packages, report = kernels.packages.as_one(), hosts[0].report
-        startup = kernels.settings.common_to_all(len(hosts))
-        return Save(
-            id="",
-            why=why,
-            shape=self._hosts.actors.shape,
-            slices=1 + max(host.info.slice_index for host in hosts),
-            hosts=len(hosts),
-            devices=report.device_count,
-            python=report.python_version,
-            jax=report.jax_version,
-            others=self._others,
-            partly_loaded=self._partly_loaded,
-            packages=[pin for pin in packages.requirements if _is_public(pin) and "?" not in pin],
-            package_sources=packages.sources if all(map(_is_public, packages.sources)) else [],
-            startup={name: value for name, value in startup.items() if _is_public(value or "")},
-            guard=kernels.guard,
-            idle_s=self._lease.idle_limit_s,
-            autosave_s=self.autosave_s,
-            env_names=sorted(kernels.users_env),
-        )
+    def _lean_on_earlier(self, save: Save) -> None:
+        """For a save with no variables, so that a wake brings those of the last that had any."""
+        if source := self.latest or self.lineage.head:
+            save.variables_from = source.variables_from or source.id
+            save.stopped = source.stopped
+            save.step = source.step
+            self.lineage.lose_variables(save.at)
 
+    async def _after_commit(self) -> None:
+        """The save is whole, whatever comes of this. The next one does it again."""
+        with contextlib.suppress(TpunbError):
+            await self.store.put(self.bookmark())
+            await self.store.listing()
+        await self.after_save()
 
-def _is_public(text: str) -> bool:
-    return logs.without_secrets(text) == text
+    def _draft(self, why: Why, at: float) -> Save:
+        draft = records.with_set_up(records.describe_slice(self._kernels), self._kernels)
+        draft.why = why
+        draft.at = at
+        draft.worked_at = at if self._kernels.runner.cell and why != "idle" else self.worked_at
+        draft.idle_s = self._lease.idle_limit_s
+        draft.autosave_s = self.autosave_s
+        if (waiting := self.stopped.waiting) and waiting.id:
+            draft.elsewhere = {WAITING: holder_of(waiting)}
+        return draft
 
 
 @contextlib.contextmanager
-def _explained(outcome: str) -> Iterator[None]:
+def explained(outcome: str) -> Iterator[None]:
     try:
         yield
     except (HostLostError, LoopInFunction):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from tpunb._util.credentials import Secret
 from tpunb._util.units import plural
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.snapshot import first_reasons
@@ -11,8 +12,11 @@ from tpunb.errors import SaveError, TpunbError
 from tpunb.protocol import WORK_FOLDER
 from tpunb.protocol import messages as m
 from tpunb.protocol import save_calls as calls
+from tpunb.protocol.host_calls import SetEnv
 from tpunb.protocol.saves import Save
 from tpunb.store.meshes import check_meshes
+
+Sources = list[tuple[str, int]]
 
 
 class Loading:
@@ -28,9 +32,9 @@ class Loading:
         self.remarks = check_meshes(save.meshes, devices, request.meshes)
 
     async def prepare(self) -> list[str]:
-        """Brings its files, packages and settings. Returns those that need fresh kernels."""
+        """Brings its code, packages and settings. Returns those that need fresh kernels."""
         kernels, save = self._kernels, self._save
-        await self._hosts.ask(calls.RestoreFiles(self._folder, save))
+        await self._hosts.ask(calls.RestoreSynced(self._folder, save))
         pending = []
         if not set(save.packages) <= set(kernels.packages.as_one().requirements):
             try:
@@ -68,34 +72,60 @@ class Loading:
         )
         return await install([pin for pin in pins if pin not in local])
 
-    async def load(
-        self, pending: list[str], sources: list[tuple[str, int]] | None = None
-    ) -> m.Restored:
+    async def load(self, pending: list[str]) -> m.Restored:
+        """The variables, and the state of the process. `pending` is from `prepare`."""
+        kernels, save = self._kernels, self._save
+        known = kernels.env_with_secrets
+        if from_cells := {
+            n: known[n] for n in save.env_names if n in known and n not in kernels.env
+        }:
+            await self._hosts.ask(SetEnv(from_cells))
+        restored = await self._read(False, None)
+        if pending:
+            restored.remarks.append(f"%tpu_restart applies the save's {', '.join(pending)}.")
+        if missing := [name for name in save.env_names if name not in known]:
+            options = " ".join(f"--env {name}" for name in missing)
+            restored.remarks.append(
+                f"Secrets and --env values are not saved. Give them again with: {options}"
+            )
+        return restored
+
+    async def load_only(self, sources: Sources | None = None) -> m.Restored:
+        """The variables and nothing else, from the store or from the hosts that offer them."""
+        return await self._read(True, sources)
+
+    async def _read(self, only_variables: bool, sources: Sources | None) -> m.Restored:
         kernels, save, request, hosts = self._kernels, self._save, self._request, self._hosts
         lost = {name: f"it was not saved: {why}" for name, why in save.left_out.items()}
         if save.hosts != len(hosts.by_index):
             reason = f"it differs by host, so it loads only onto {plural(save.hosts, 'host')}"
             lost |= {name: reason for name in save.variables if name in save.by_host}
         wanted = [n for n in save.variables if n not in lost and n not in request.without]
-        kernels.on_stage(
-            *(("Reading from the other slice", "") if sources else ("Loading the save", save.name))
-        )
+        if sources:
+            kernels.on_stage("Reading from the hosts", "")
+        else:
+            kernels.on_stage("Loading the save", save.name)
+        # Any --env value may be one that an earlier release kept out of the save.
+        secrets = [*kernels.secrets.all(), *(Secret(*pair) for pair in kernels.env.items())]
+        is_same = hosts.actors.shape == save.shape
         try:
-            is_same = hosts.actors.shape == save.shape
             await hosts.ask(
-                calls.ReadSave(self._folder, save, request.meshes, wanted, is_same, sources)
+                calls.ReadSave(
+                    self._folder,
+                    save,
+                    request.meshes,
+                    wanted,
+                    is_same,
+                    secrets,
+                    only_variables,
+                    sources,
+                )
             )
             lost |= first_reasons(await hosts.ask(calls.RebuildVariables()))
             kept = [name for name in wanted if name not in lost]
             await hosts.ask(calls.AdoptVariables(kept))
         finally:
             hosts.tell(calls.DropLoad())
-        kernels.runner.names[0] = sorted({*kernels.runner.names.get(0, ()), *kept})
-        if pending:
-            self.remarks.append(f"%tpu_restart applies the save's {', '.join(pending)}.")
-        if missing := [name for name in save.env_names if name not in kernels.env]:
-            self.remarks.append(
-                f"--env values are not saved. This slice lacks {', '.join(missing)}."
-            )
+        kernels.runner.note_names(kept)
         age_s = max(0, time.time() - save.at)
         return m.Restored(kept=kept, lost=lost, save=save, age_s=age_s, remarks=self.remarks)

@@ -8,27 +8,33 @@ from typing import TypeVar
 
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.restart import Restarter
-from tpunb.driver.lease import Lease
-from tpunb.driver.saves.keeper import GIVE_UP_S, Keeper
+from tpunb.driver.saves.keeper import GIVE_UP_S, Keeper, explained
+from tpunb.driver.saves.restoring import Restoring
 from tpunb.driver.saves.resuming import find_restart_trap, run_resuming
 from tpunb.driver.saves.unattended import Unattended
 from tpunb.driver.state import Action, State
+from tpunb.errors import SaveError
 from tpunb.protocol import messages as m
 from tpunb.protocol.save_calls import EndOffer
-from tpunb.protocol.saves import Save
+from tpunb.protocol.saves import Listing
+from tpunb.store import catalog, head_disk, retention
+from tpunb.store.addresses import cluster_store, describe_store
 
 T = TypeVar("T")
 SaveRequest = (
     m.Keep
     | m.MakeSave
     | m.Load
+    | m.Rescue
     | m.ListSaves
-    | m.EndSession
     | m.GetEnv
     | m.OfferCopy
     | m.TakeCopy
     | m.EndCopy
 )
+
+_NO_STORE = "With no store, idleness or a lost host loses the variables. Add --store gs://BUCKET."
+_HEAD_WAS_REPLACED = "The head's disk no longer has this session's saves, so it starts empty."
 
 
 class SaveRequests:
@@ -36,14 +42,19 @@ class SaveRequests:
         self,
         kernels: Kernels,
         restarter: Restarter,
-        lease: Lease,
-        holder: tuple[str, str],
-        notify: Callable[[str], None],
+        keeper: Keeper,
+        restoring: Restoring,
+        unattended: Unattended,
     ) -> None:
-        self._kernels, self._restarter = kernels, restarter
-        self.keeper = Keeper(kernels, restarter, lease, holder)
+        self._kernels = kernels
+        self._restarter = restarter
+        self._restoring = restoring
         self._under_way: list[float] = []  # when each began
-        self.unattended = Unattended(kernels, self.keeper, notify)
+        self._has_chosen = False
+        self._found = Listing()  # in the store, when that was chosen
+        self.keeper = keeper
+        self.unattended = unattended
+        self.may_wake = True
 
     @property
     def is_busy(self) -> bool:
@@ -51,39 +62,55 @@ class SaveRequests:
         is_recent = any(time.monotonic() < began + GIVE_UP_S for began in self._under_way)
         return is_recent and State.RUNNING not in self._kernels.gate
 
+    def describe(self, remark: str | None = None) -> m.Keeping:
+        store = self.keeper.store
+        wake = retention.to_wake_from(self._found) if self.may_wake else None
+        return m.Keeping(
+            owner=store.owner,
+            store=store.name,
+            store_id=store.id,
+            autosave_s=self.keeper.autosave_s,
+            asleep=wake.save.name if wake else None,
+            env_names=self._kernels.env_names,
+            remark=remark,
+        )
+
     async def carry_out(self, body: SaveRequest, status: Callable[[], m.Status]) -> m.Reply:
         keeper = self.keeper
         match body:
             case m.Keep():
                 self.unattended.start()
-                keeping = await keeper.choose(body)
+                keeping = await self._choose(body)
                 return status().model_copy(update={"keeping": keeping})
-            case m.Load():
-                restored = await self._counted(keeper.load(body))
-                return status().model_copy(update={"restored": restored})
             case m.MakeSave():
-                return await self._counted(self._save(body))
+                making = keeper.save(body.why, body.name, self._kernels.on_stage)
+                save = await self.counted(making)
+                return m.Saves(saves=[save] if save else [])
             case m.ListSaves():
-                return m.Saves(saves=await keeper.list_saves(body.delete))
+                return await self._list(body.delete)
             case m.OfferCopy():
-                return await self._counted(keeper.offer_copy(body.names))
-            case m.TakeCopy():
-                restored = await self._counted(keeper.take_copy(body))
-                return status().model_copy(update={"restored": restored})
+                return await self.counted(keeper.offer_copy(body.names))
             case m.EndCopy():
                 self._kernels.hosts.tell(EndOffer(body.key))
                 return m.Done()
             case m.GetEnv():
-                return m.Answer(value=self._kernels.users_env)
-        await self.unattended.stop()
-        await keeper.end_session()
-        return status()
+                return m.Env(
+                    env=self._kernels.env_with_secrets, answers=self._kernels.secrets.answers
+                )
+            case m.Load():
+                restored = await self.counted(self._restoring.load(body))
+                self.may_wake = False
+            case m.Rescue():
+                restored = await self.counted(self._restoring.rescue(body))
+            case m.TakeCopy():
+                restored = await self.counted(self._restoring.take_copy(body))
+        return status().model_copy(update={"restored": restored})
 
     async def run_resumable(
         self, request: m.Run, run: Callable[[], Awaitable[m.Finished]], say: Callable[[str], None]
     ) -> m.Finished:
         keeper, gate = self.keeper, self._kernels.gate
-        keeper.need_store("--resume")
+        keeper.store.need("--resume")
         if trap := find_restart_trap(request.code):
             say(trap)
         self.unattended.start()
@@ -91,32 +118,66 @@ class SaveRequests:
             await gate.admit(Action.CELL)
             if not keeper.has_changed:
                 break
-            await self._counted(keeper.save("autosave"))
+            await self.counted(keeper.save("autosave"))
             if State.RUNNING not in gate:
                 break
         return await run_resuming(run, keeper, self._restarter, say)
 
-    async def hibernate(self) -> Save | None:
-        return next(
-            iter((await self._counted(self._save(m.MakeSave(why="hibernate")))).saves), None
-        )
-
-    async def _counted(self, work: Awaitable[T]) -> T:
+    async def counted(self, work: Awaitable[T]) -> T:
+        """Work that somebody waits for, during which the slice is not idle."""
         self._under_way.append(began := time.monotonic())
         try:
             return await work
         finally:
             self._under_way.remove(began)
 
-    async def _save(self, request: m.MakeSave) -> m.Saves:
-        keeper = self.keeper
-        keeper.need_store("A save")
-        is_last, cell = request.why == "hibernate", self._kernels.runner.cell
-        if is_last and cell and cell.is_stalled:
-            await self._restarter.end_running_cell("The slice hibernates.", gently=True)
-        if (latest := keeper.latest) and latest.is_automatic:
-            is_lost = State.HOST_LOST in self._kernels.gate
-            if (is_last and is_lost) or (request.why == "resize" and not keeper.has_changed):
-                return m.Saves(saves=[latest])
-        save = await keeper.save(request.why, request.name, self._kernels.on_stage, is_last)
-        return m.Saves(saves=[save] if save else [])
+    async def _list(self, delete: list[str]) -> m.Saves:
+        if State.HOST_LOST not in self._kernels.gate:
+            self._kernels.gate.check(Action.TRANSFER)
+        listing = self._found = await self.keeper.store.listing(delete)
+        self.keeper.forget_deleted(listing)
+        self.may_wake &= not self.keeper.lineage.head
+        return m.Saves(
+            saves=catalog.with_reasons(listing, time.time()), bookmarks=listing.bookmarks
+        )
+
+    async def _choose(self, request: m.Keep) -> m.Keeping:
+        keeper, remarks = self.keeper, list[str]()
+        is_first, self._has_chosen = not self._has_chosen, True
+        self._kernels.secrets.add_answers(request.answers)
+        if request.is_fresh:
+            self.may_wake = False
+            self._restoring.is_fresh = True
+        if request.store is not None:
+            remarks += await self._use(
+                request.store, None if request.is_fresh else request.store_id
+            )
+        elif is_first:
+            try:
+                remarks += await self._use(request.default_store or cluster_store(), None)
+            except SaveError as error:
+                remarks.append(str(error))
+        if is_first and not keeper.store.name:
+            remarks.append(_NO_STORE)
+        if request.autosave_s:
+            keeper.store.need("--autosave")
+        if request.autosave_s is not None:
+            keeper.autosave_s = request.autosave_s
+        return self.describe("\n".join(remarks) or None)
+
+    async def _use(self, name: str, known_id: str | None) -> list[str]:
+        """Returns remarks. A head that was replaced is gone for good, so that is no error."""
+        store, is_head = self.keeper.store, name == head_disk.STORE
+        if name == (store.name or ""):
+            return []
+        with explained(f"The store {describe_store(name)} cannot be used."):
+            self._found = await store.use(name, None if is_head else known_id)
+        self.keeper.start_line()
+        if known_id and known_id != store.id and name:
+            return [_HEAD_WAS_REPLACED]
+        automatic = [save for save in self._found.saves if save.is_automatic]
+        if automatic and not self.describe().asleep:
+            return [
+                f"It starts empty. %tpu_load {automatic[-1].name} brings the last session back."
+            ]
+        return []

@@ -24,7 +24,7 @@ async def run_resuming(
     while True:
         try:
             if fruitless:
-                restored = await restarter.restart(True, keeper.recover)
+                restored = await restarter.restart(keep=True)
                 say(describe_restored(restored, "The cell runs again from its first line."))
             return await run()
         except HostLostError as error:

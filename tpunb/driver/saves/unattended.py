@@ -1,4 +1,4 @@
-"""The saves that nobody asks for: now and then, before an idle slice goes, and on notice."""
+"""The saves that nobody asks for: now and then, and on notice of a lost host."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ import time
 from collections.abc import Callable
 
 from tpunb._util.hostsets import name_hosts
-from tpunb._util.waiting import within
+from tpunb.driver.ending.table import ENDINGS, Cause
 from tpunb.driver.hosts.kernels import Kernels
-from tpunb.driver.saves.keeper import GIVE_UP_S, Keeper
+from tpunb.driver.saves.keeper import Keeper
+from tpunb.driver.saves.room import Room
 from tpunb.driver.state import Action, Answer, Event, State
 from tpunb.errors import HostLostError, SaveError, TpunbError
 from tpunb.protocol import save_calls as calls
 from tpunb.protocol.messages import ResumableRun
-from tpunb.protocol.saves import Why
+from tpunb.protocol.reports import describe_left_out
 
 _log = logging.getLogger(__name__)
 RESUMABLE_AUTOSAVE_S = 600
-RETRY_FOR_S = 600
 _LOOK_S = 0.25
 _NOTICE_LOOK_S = 1
 
@@ -30,11 +30,13 @@ class Unattended:
         self._kernels, self._keeper = kernels, keeper
         self._hosts, self._gate, self._runner = kernels.hosts, kernels.gate, kernels.runner
         self._notify = notify
+        self.room = Room(kernels, keeper, notify)
+        self.are_nodes_gone = False  # all of them, so that nothing is billed
         self._tasks: list[asyncio.Task[None]] = []
         self._catching = self._noticed = 0  # the start of the kernels that these were done for
 
     def start(self) -> None:
-        watchers = (self._keep_autosaving, self._keep_listening)
+        watchers = (self._keep_autosaving, self._keep_listening, self._keep_measuring)
         self._tasks = self._tasks or [asyncio.create_task(watch()) for watch in watchers]
 
     async def stop(self) -> None:
@@ -43,35 +45,13 @@ class Unattended:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def save_before_end(self, why: Why) -> str:
-        """How that went, to follow "it was idle for 1 h"."""
-        await self.stop()  # an autosave may be waiting for a step that never ends
-        try:
-            return await self._keep_trying(why)
-        finally:
-            self.start()
-
-    async def _keep_trying(self, why: Why) -> str:
-        keeper, retry_until, pause_s = self._keeper, time.monotonic() + RETRY_FOR_S, 5
-        deadline = time.monotonic() + GIVE_UP_S
+    async def _keep_measuring(self) -> None:
         while True:
-            try:
-                if keeper.has_changed or self._runner.cell or not keeper.latest:
-                    await within(deadline - time.monotonic(), keeper.save(why))
-                return (
-                    f", and is hibernated as the save {keeper.latest.name}" if keeper.latest else ""
-                )
-            except asyncio.TimeoutError:
-                failure = "the save did not end in time"
-            except TpunbError as error:
-                failure = " ".join(line.strip() for line in str(error).splitlines()[:3])
-            _log.warning("The last save failed: %s", failure)
-            if State.HOST_LOST in self._gate or time.monotonic() + pause_s > retry_until:
-                older = f"; the save {keeper.latest.name} is from earlier" if keeper.latest else ""
-                return f", and could not be saved ({failure}){older}"
-            state = "is idle" if why == "idle" else "is due to go"
-            self._notify(f"{state}, and could not be saved. It tries again. {failure}")
-            await asyncio.sleep(pause_s := 2 * pause_s)
+            await asyncio.sleep(_NOTICE_LOOK_S)
+            is_dead = all(host.is_dead for host in self._hosts.by_index)
+            self.are_nodes_gone = is_dead and not await self._hosts.actors.is_intact()
+            if self._gate.state in (State.READY, State.RUNNING):
+                await self.room.look_if_due()
 
     async def _keep_autosaving(self) -> None:
         keeper, told, left_out = self._keeper, None, set[str]()
@@ -82,18 +62,19 @@ class Unattended:
                 every_s = RESUMABLE_AUTOSAVE_S
             is_due = every_s and time.monotonic() > keeper.saved_at + every_s
             is_sound = self._gate.state in (State.READY, State.RUNNING)
-            if not (keeper.store and is_due and is_sound and (cell or keeper.has_changed)):
+            if not (keeper.store.name and is_due and is_sound and (cell or keeper.has_changed)):
                 continue
             starts = self._kernels.starts
             try:
                 save, told = await keeper.save("autosave"), None
-                if save and (new := sorted(save.left_out.keys() - left_out)):
-                    reasons = "; ".join(f"{name}: {save.left_out[name]}" for name in new)
-                    self._runner.note(f"Autosave leaves out {reasons}.")
+                if save and (new := {n: w for n, w in save.left_out.items() if n not in left_out}):
+                    self._runner.note(describe_left_out("Autosave leaves out:", new))
                 left_out = set(save.left_out) if save else left_out
             except TpunbError as error:
                 is_moot = starts != self._kernels.starts or isinstance(error, HostLostError)
-                if not is_moot and told != (told := (type(error), cell and cell.number)):
+                failure = type(error), cell and cell.number
+                if not is_moot and told != failure:
+                    told = failure
                     self._runner.note(f"Autosave failed, and will try again. {error}")
 
     async def _keep_listening(self) -> None:
@@ -105,7 +86,7 @@ class Unattended:
                 or self._noticed == kernels.starts
             ):
                 continue
-            if self._keeper.store and self._catching != kernels.starts:
+            if self._keeper.store.name and self._catching != kernels.starts:
                 self._catching = kernels.starts
                 self._hosts.tell(calls.CatchSigterm())
             draining = await self._hosts.actors.draining()
@@ -120,14 +101,18 @@ class Unattended:
     async def _on_notice(self, notice: str, nodes_go: bool) -> None:
         _log.warning("%s.", notice)
         keeper, handles_it = self._keeper, await self._tell_code_that_asks()
-        self._notify(f"is about to lose a host. {notice}.{' It saves now.' * bool(keeper.store)}")
-        if not keeper.store:
+        if not keeper.store.name:
+            self._notify(f"is about to lose a host. {notice}.")
             return
+        self._notify(f"is about to lose a host. {notice}. It saves now.")
+        why = ENDINGS[Cause.LOST_HOST].saves
+        assert why
         try:
-            saved = await keeper.save("preemption", is_last=not handles_it)
+            saved = await keeper.save(why, is_last=not handles_it)
         except SaveError as error:
             self._runner.note(f"{notice}. {error}")
             return
+        keeper.let_loop_go(then_stop=bool(saved))
         if handles_it or not saved:
             return
         if nodes_go:

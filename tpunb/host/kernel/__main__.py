@@ -30,11 +30,12 @@ from tpunb.host.kernel.reload.reloader import Reloader
 from tpunb.host.kernel.saves.preemption import Preemption
 from tpunb.host.kernel.services import Services
 from tpunb.host.kernel.shell import HostShell
-from tpunb.host.kernel.side_thread import SideThread
 from tpunb.host.kernel.startup import settings
 from tpunb.host.kernel.transfer.files import Files
 from tpunb.host.kernel.transfer.streams import Streams
 from tpunb.host.kernel.transfer.variables import Variables
+from tpunb.host.saves.standby import store_services
+from tpunb.host.side_thread import SideThread
 from tpunb.host.workspace import Workspace
 from tpunb.protocol import GUARD_VARIABLE
 from tpunb.protocol.host_calls import DeviceReport, KernelPlan
@@ -78,10 +79,8 @@ def main(folder: str, events_fd: int, side_fd: int) -> None:
 
             report, own_services = start_ray(reloader), list[object]()
         else:
-            report, own_services = _start_jax(
-                plan, shell, guard, agreement, services, reloader, streams
-            )
-            own_services.append(Preemption(guard, outbox))
+            report, own_services = _start_jax(plan, shell, guard, agreement, services, reloader)
+            own_services += [Preemption(guard, outbox), *store_services(workspace)]
             barriers.watch()
             kernel.prompts.watch_jax()
             settings.watch(outbox)
@@ -124,13 +123,13 @@ def _start_jax(
     agreement: Agreement,
     services: Services,
     reloader: Reloader,
-    streams: Streams,
 ) -> tuple[DeviceReport, list[object]]:
     from tpunb.host.kernel.compile_cache import CompileCache
     from tpunb.host.kernel.diagnostics import device_memory, equality
     from tpunb.host.kernel.lockstep import launch_hooks
     from tpunb.host.kernel.output import array_repr
     from tpunb.host.kernel.saves.service import Saves
+    from tpunb.host.kernel.saves.stopped_function import StoppedFunction
     from tpunb.host.kernel.served_model import ServedModel
     from tpunb.host.kernel.snapshot import variables
     from tpunb.host.kernel.startup import jax_start
@@ -141,14 +140,16 @@ def _start_jax(
     is_wanted = os.environ.get(GUARD_VARIABLE) != "detect"
     sees, can_agree = launch_hooks.install(guard.on_launch, agreement if is_wanted else None)
     report = dataclasses.replace(report, sees_launches=sees, can_agree=can_agree)
-    snapshot = variables.VariableSnapshot(shell, guard.ledger, reloader)
+    stopped = services.stopped = StoppedFunction(shell)
+    snapshot = variables.VariableSnapshot(shell, guard.ledger, reloader, stopped)
     return report, [
         device_memory.DeviceMemory(),
         equality.SmallVariables(shell, guard.ledger),
         snapshot,
         CompileCache(),
         ServedModel(services.on_main_thread, guard.ledger),
-        Saves(shell, snapshot, reloader, streams),
+        stopped,
+        Saves(shell, snapshot, reloader, stopped),
     ]
 
 

@@ -7,14 +7,19 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tpunb._util.fallback import or_warn
 from tpunb.host.kernel.app import HostKernel
 from tpunb.host.kernel.lockstep.guard import Guard
 from tpunb.host.kernel.output.tracebacks import name_place
 from tpunb.host.workspace import Workspace
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol.host_events import CellDone
+from tpunb.protocol.save_calls import FindStopped
+
+if TYPE_CHECKING:
+    from tpunb.host.kernel.saves.stopped_function import StoppedFunction
 
 
 class Services:
@@ -23,12 +28,15 @@ class Services:
         self._reported_serial = 0
         self._reported_names: list[str] = []
         self.chip_of: dict[int, int] = {}
+        self.stopped: StoppedFunction | None = None  # the head kernel has none
 
     def ping(self, call: calls.Ping) -> list[int]:
         return [thread.native_id or 0 for thread in threading.enumerate() if _is_pythons(thread)]
 
     def start_cell(self, call: calls.StartCell) -> None:
         self._guard.begin_cell(call.number, call.hosts)
+        if self.stopped:
+            self.stopped.before_cell()
         self._kernel.io_loop.add_callback(self._kernel.run_slice_cell, call)
 
     def after_cell(self) -> CellDone:
@@ -42,6 +50,9 @@ class Services:
         if (point := shell.interrupts.stopped_at) and point.when:
             place = name_place(point.filename, point.line, shell.compile)
             done.stop_point = f"{point.when} ({place}){point.remark}"
+        if self.stopped and done.error and done.error.name != "SystemExit":
+            with or_warn("The variables of the function that stopped cannot be rescued."):
+                done.stopped_in = self.stopped.find(FindStopped())
         return done
 
     def deliver_comm(self, call: calls.DeliverComm) -> Future[None]:

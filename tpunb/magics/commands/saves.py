@@ -6,8 +6,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class
 
 from tpunb.client.notebook.arguments import LineParser, split_items
-from tpunb.client.notebook.current import current, in_use, slice_if_any
+from tpunb.client.notebook.current import current, directed, in_use, slice_if_any
 from tpunb.client.notebook.lines import add_load_options
+from tpunb.errors import SaveError, UnconfirmedError
 from tpunb.magics.remotes import join
 
 _LOAD_OPTIONS = "[--mesh data=8,model=4] [--without NAME]"
@@ -24,7 +25,12 @@ _SAVES.add_argument("--delete", nargs="+", action="extend", default=[])
 _SAVES.add_argument("--name")
 _SAVES.add_argument("--store")
 
-_HIBERNATE = LineParser("%tpu_hibernate")
+_HIBERNATE = LineParser("%tpu_hibernate", "[--yes]")
+_HIBERNATE.add_argument("--yes", action="store_true")
+
+_RESCUE = LineParser("%tpu_rescue", "[NAME…] [--mesh data=8,model=4]")
+_RESCUE.add_argument("names", nargs="*")
+_RESCUE.add_argument("--mesh", action="append", default=[])
 
 _RESIZE = LineParser("%tpu_resize", f"TOPOLOGY CHIP [--slices N] [--wait 30m] {_LOAD_OPTIONS}")
 _RESIZE.add_argument("shape", nargs="+")
@@ -41,10 +47,10 @@ class SaveMagics(Magics):
     def tpu_save(self, line: str) -> None:
         """%tpu_save [NAME]
 
-        Write the variables, packages, synced folders and settings to the slice's store. A loop that
+        Write the variables, working folder, packages and settings to the slice's store. A loop that
         runs in the background is saved between two steps, and goes on.
 
-        NAME  What to call it. It stays until you delete it. Without one it is an automatic save.
+        NAME  What to call it. It stays until you delete it. Of those with no name, two stay.
 
         Example:
             %tpu_save before-lr-change
@@ -102,28 +108,49 @@ class SaveMagics(Magics):
 
     @line_magic
     def tpu_hibernate(self, line: str) -> None:
-        """%tpu_hibernate
+        """%tpu_hibernate [--yes]
 
         Save, and then give the chips back. %tpu_slice with the same name wakes the session, on any
-        shape. If the save fails, the slice stays.
+        shape. If the save fails, or would leave something out, the slice stays.
+
+        --yes  Give the chips back even though something cannot be saved.
 
         Example:
             %tpu_hibernate
         """
-        from tpunb.client.reserving.names import slice_line
+        from tpunb.client.notebook.choices import hibernate
         from tpunb.magics.display.stage_view import StageView
-        from tpunb.protocol.reports import describe_save
 
-        _HIBERNATE.parse(line)
-        from tpunb.client.notebook.choices import describe_total
-
-        total = describe_total(held := current())
+        is_strict = not _HIBERNATE.parse(line).yes
         with StageView(self.shell) as view:
-            if not (save := held.hibernate(on_stage=view.on_stage)):
-                view.finish(f"Released {held.name}, which had no variables to save.{total}")
-                return
-            wake = slice_line(held.shape, held.slices, held.name)
-            view.finish(f"{describe_save(save)}\nThe chips are free.{total} Wake it with: {wake}")
+            try:
+                view.finish(hibernate(current(), is_strict, view.on_stage))
+            except UnconfirmedError as error:
+                again = " ".join(
+                    ["%tpu_hibernate --yes", *(["--on", current().name] if directed.get() else [])]
+                )
+                raise SaveError(str(error), f"To go on without that, run: {again}") from None
+
+    @line_magic
+    def tpu_rescue(self, line: str) -> None:
+        """%tpu_rescue [NAME…] [--mesh data=8,model=4]
+
+        Make top-level variables of those of a function whose loop was ended by Stop, an error or a
+        limit. They replace variables of the same names. It also works after a restart or a wake.
+
+        NAME…   Only these. By default all.
+        --mesh  On another shape, as for %tpu_load.
+
+        Example:
+            %tpu_rescue params step
+        """
+        from tpunb.magics.display.stage_view import StageView
+        from tpunb.protocol.reports import describe_rescued
+
+        options = _RESCUE.parse(line)
+        with StageView(self.shell) as view:
+            rescued = current().rescue(*options.names, mesh=options.mesh, on_stage=view.on_stage)
+            view.finish(describe_rescued(rescued))
 
     @line_magic
     def tpu_resize(self, line: str) -> None:

@@ -79,7 +79,7 @@ class SliceMagics(Magics):
         --exclude PATTERN   Leave these out of it.
         --guard detect      Compare hosts after launches, not before. For very short steps.
         --force             Take over a slice of that name from another owner.
-        --store PATH        Where to save: a bucket, a folder that all hosts share, or none.
+        --store PATH        Where to save: a bucket, a folder that all hosts share, head or none.
         --autosave 10m      Save this often, between cells or between a loop's steps.
         --fresh             Start empty, and leave a hibernated session asleep.
         --add               Hold it beside the default slice, for magics with --on NAME.
@@ -175,8 +175,9 @@ class SliceMagics(Magics):
     def tpu_release(self, line: str) -> None:
         """%tpu_release [NAME] [--force] [--driver]
 
-        Give back this notebook's slice, or end its driver if that is all it has. The variables, the
-        automatic saves and the hosts' working folders go with it. %tpu_hibernate keeps the session.
+        Give back this notebook's slice, or end its driver if that is all it has. The variables and
+        the hosts' working folders go with it. %tpu_hibernate keeps them. The saves that you asked
+        for stay, and the newest automatic one can be loaded for 7 days.
 
         NAME      Release what is held under this name instead.
         --force   Release it even if it is another owner's.

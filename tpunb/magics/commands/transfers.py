@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import glob
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -12,7 +14,7 @@ from IPython.core.magic import Magics, line_magic, magics_class
 
 from tpunb._util.units import format_bytes, plural
 from tpunb.client.notebook.arguments import LineParser, split_names, split_words
-from tpunb.client.notebook.current import remotes_in_use
+from tpunb.client.notebook.current import directed, in_use, remotes_in_use
 from tpunb.client.notebook.lines import PUSH, SYNC
 from tpunb.errors import TpunbError
 from tpunb.magics.display.progress import showing_progress
@@ -26,12 +28,16 @@ _PULL.add_argument("names", nargs="+")
 _PULL.add_argument("--host", "--hosts")
 
 _FETCH = LineParser(
-    "%tpu_fetch", "PATH… [--to FOLDER] [--host N] [--overwrite] [--driver]", driver=True
+    "%tpu_fetch",
+    "PATH… [--to FOLDER] [--host N] [--overwrite] [--run ID] [--name SESSION] [--driver]",
+    driver=True,
 )
 _FETCH.add_argument("paths", nargs="+")
 _FETCH.add_argument("--to", default=".")
 _FETCH.add_argument("--host", "--hosts")
 _FETCH.add_argument("--overwrite", action="store_true")
+_FETCH.add_argument("--run")
+_FETCH.add_argument("--name")
 _UPLOAD = LineParser("%tpu_upload", "PATH… [--to FOLDER] [--driver]", driver=True)
 _UPLOAD.add_argument("paths", nargs="+")
 _UPLOAD.add_argument("--to")
@@ -125,28 +131,32 @@ class TransferMagics(Magics):
 
     @line_magic
     def tpu_fetch(self, line: str) -> None:
-        """%tpu_fetch PATH… [--to FOLDER] [--host N] [--overwrite] [--driver]
+        """%tpu_fetch PATH… [--to FOLDER] [--host N] [--overwrite] [--run ID] [--name SESSION]
+                         [--driver]
 
         Copy files, folders or globs here from the hosts. A file that differs between hosts lands
-        under host-N/.
+        under host-N/. With no slice held, they come from the newest save or run that has them.
 
         --to FOLDER        Where to write. By default this folder.
         --host, --hosts N  Only this host, or these, as in 0,2-3.
         --overwrite        Replace files here that differ, which otherwise stop the copy.
+        --run ID           Take what that run kept with --keep, from the store.
+        --name SESSION     Take that session's, from the store.
         --driver           Copy from the driver instead.
 
         Example:
             %tpu_fetch logs/*.txt --to results --host 0
         """
         options = _FETCH.parse(line)
+        if not options.driver and (options.run or options.name or not _holds_anything()):
+            return _fetch_from_store(options)
         remote = remote_for(self.shell, options.driver)
         for path in options.paths:
             with showing_progress(self.shell, remote, f"Fetching {path}"):
                 files = remote.fetch(
                     path, options.to, hosts=options.host, overwrite=options.overwrite
                 )
-            size = format_bytes(sum(file.stat().st_size for file in files))
-            print(f"Fetched {plural(len(files), 'file')}, {size}: {_first_few(files)}")
+            print(_describe_fetched(files))
 
     @line_magic
     def tpu_pip(self, line: str) -> None:
@@ -228,3 +238,26 @@ def sync(
 def _first_few(paths: list[Any]) -> str:
     shown = ", ".join([*map(str, paths[:4]), *["…"] * (len(paths) > 4)])
     return os.fsencode(shown).decode(errors="backslashreplace")
+
+
+def _holds_anything() -> bool:
+    from tpunb.client.notebook.choices import held_slice
+
+    return bool(directed.get() or held_slice() or (in_use.driver and not in_use.slice))
+
+
+def _fetch_from_store(options: argparse.Namespace) -> None:
+    from tpunb.client.notebook.choices import cluster_in_use
+
+    if options.host:
+        raise TpunbError("--host needs a held slice.", "In the store, write host-N/PATH instead.")
+    name = options.name or (in_use.slice.name if in_use.slice and not options.run else None)
+    files, origins = cluster_in_use()._fetch(
+        name, options.paths, options.to, options.run, options.overwrite
+    )
+    print(_describe_fetched(files, f", from {' and '.join(dict.fromkeys(origins))}"))
+
+
+def _describe_fetched(files: list[Path], origin: str = "") -> str:
+    size = format_bytes(sum(file.stat().st_size for file in files))
+    return f"Fetched {plural(len(files), 'file')}, {size}{origin}: {_first_few(files)}"

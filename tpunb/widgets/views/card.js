@@ -4,7 +4,7 @@ import { counted, duration } from "./format.js";
 
 const QUESTIONS = {
   restart: "Restart the kernels? Variables are kept; a running cell is stopped.",
-  release: "Release the slice? Its variables are lost.",
+  release: "Release the slice? Its variables and files are lost.",
 };
 
 export function createProgress() {
@@ -77,6 +77,8 @@ export function createCard({ act, more = () => [] }) {
       ),
       card.caveat && el("p", { class: "tpunb-finding" }, card.caveat),
       card.limit_warning && el("p", { class: "tpunb-finding" }, `It ${card.limit_warning}`),
+      card.warning && el("p", { class: "tpunb-finding" }, `It ${card.warning}`),
+      card.run?.ending && el("p", { class: "tpunb-error" }, `Run ${card.run.id}: ${card.run.ending}`),
       card.run?.error && el("p", { class: "tpunb-error" }, `Run ${card.run.id}: ${card.run.error}`),
       card.problem && el("p", {}, card.problem),
     ];

@@ -104,7 +104,7 @@ class Guard:
             return None
         self._may_go.clear()
         self._pause = Pause(
-            self._namespace, call.only_outermost, lambda: self.ledger.summary().get(self._hosts)
+            self._namespace, call.reach, lambda: self.ledger.summary().get(self._hosts)
         )
         return self.position(calls.GetPosition())
 

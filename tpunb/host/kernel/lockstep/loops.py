@@ -39,6 +39,11 @@ def loops_around(code: CodeType, offset: int) -> list[Loop]:
     return around
 
 
+def has_begun_a_loop(code: CodeType, offset: int) -> bool:
+    """Whether that instruction is in a loop, or after one."""
+    return any(loop.start <= offset and not loop.is_comprehension for loop in _loops(code))
+
+
 @functools.lru_cache(maxsize=256)
 def _loops(code: CodeType) -> list[Loop]:
     instructions = _without_handlers(list(dis.get_instructions(code)))

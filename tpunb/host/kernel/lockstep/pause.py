@@ -8,14 +8,16 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from tpunb.protocol.save_calls import Paused
+from tpunb.protocol.save_calls import Paused, Reach
 
 
 class Pause:
     def __init__(
-        self, namespace: dict[str, Any], only_outermost: bool, get_place: Callable[[], Any]
+        self, namespace: dict[str, Any], reach: Reach, get_place: Callable[[], Any]
     ) -> None:
-        self.namespace, self.only_outermost, self._get_place = namespace, only_outermost, get_place
+        self.namespace = namespace
+        self.reach = reach
+        self._get_place = get_place
         self.reached: Future[Paused | str | None] = Future()
         self._over, self._then_stop = threading.Event(), False
 

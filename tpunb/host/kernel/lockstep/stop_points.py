@@ -93,9 +93,9 @@ class StopPoints:
         self._arm_for(pause)
         if not self._levels or past >= 2 * spare:
             self._levels = levels = _levels_around(frame)
-            if pause:  # any other loop keeps its state where a save would not find it
+            if pause and pause.reach != "any loop":
                 top = [level for level in levels if level.is_at_top_of(pause.namespace)]
-                self._levels = top[-1:] if pause.only_outermost else top
+                self._levels = top[-1:] if pause.reach == "outermost" else top
             if not self._levels:
                 if pause:
                     pause.give_up(
@@ -179,10 +179,14 @@ class StopPoints:
         raise KeyboardInterrupt
 
 
+def is_users(frame: FrameType) -> bool:
+    code = frame.f_code
+    return library_of(code.co_filename) not in _FRAMEWORKS and code.co_name != "<lambda>"
+
+
 def _user_frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
-        filename = frame.f_code.co_filename
-        if library_of(filename) not in _FRAMEWORKS and frame.f_code.co_name != "<lambda>":
+        if is_users(frame):
             yield frame
         frame = frame.f_back
 

@@ -30,7 +30,8 @@ from tpunb.protocol.arrays import (
     shape_of,
     size_in_bytes,
 )
-from tpunb.store.files import Files, zarr_metadata
+from tpunb.store.files import zarr_metadata
+from tpunb.store.opening import ArraySink, ArraySource
 
 THREADS = 64  # a bucket answers each request slowly, and many at once
 _CHUNK_BYTES = 16 << 20
@@ -86,7 +87,7 @@ class HostCopy:
                 chunk[axis] //= 2
         return chunk
 
-    def writes(self, files: Files, key: str, turn: int | None) -> Iterator[Callable[[], int]]:
+    def writes(self, files: ArraySink, key: str, turn: int | None) -> Iterator[Callable[[], int]]:
         """This host's share of the work. Hosts with the same values take turns, from `turn` on."""
         stored, chunk = _stored_dtype(self._dtype), self.chunk
         metadata = zarr_metadata(self.facts["shape"], stored.name, chunk)
@@ -126,7 +127,7 @@ def sharding_of(facts: Description) -> Any:
     return jax.sharding.SingleDeviceSharding(devices[number % len(devices)], memory_kind=memory)
 
 
-def read_all(files: Files, plans: Sequence[tuple[Description, Any]]) -> list[Any]:
+def read_all(files: ArraySource, plans: Sequence[tuple[Description, Any]]) -> list[Any]:
     """Each from its description and layout. Reading copies, so few bytes are under way at once."""
     budget = _Budget(max(_CHUNK_BYTES, sum(_own_bytes(facts) for facts, _ in plans) // 16))
 
@@ -169,7 +170,7 @@ def _own_bytes(facts: Description) -> int:
     )
 
 
-def _read(files: Files, facts: Description, layout: Any, budget: _Budget) -> Any:
+def _read(files: ArraySource, facts: Description, layout: Any, budget: _Budget) -> Any:
     shape, dtype, sharding = facts["shape"], read_dtype(facts["dtype"]), sharding_of(facts)
     metadata = zarr_metadata(shape, _stored_dtype(dtype).name, facts["chunk"])
     array = files.open_array(facts["key"], metadata)

@@ -6,25 +6,29 @@ import contextlib
 import hashlib
 import json
 import pickle
-import threading
 import types
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
-from tpunb._util.logs import SHORTEST_SECRET
+from tpunb._util import credentials
+from tpunb._util.credentials import Secret
 from tpunb._util.memory import available_bytes
 from tpunb._util.units import format_bytes
 from tpunb.errors import SaveError
 from tpunb.host.kernel.saves import arrays
 from tpunb.host.kernel.saves.references import Referring
 from tpunb.host.kernel.snapshot import array_store, pickling
+from tpunb.host.kernel.snapshot.lost_parts import LostParts
 from tpunb.host.kernel.snapshot.variables import VariableSnapshot
 from tpunb.protocol import save_calls as calls
-from tpunb.store.files import Files, checksum
+from tpunb.protocol.host_calls import SurveyVariables
+from tpunb.protocol.lost import Lost
+from tpunb.store.files import checksum
+from tpunb.store.opening import ArraySink
 
 _STEP_NAMES = ("step", "global_step", "steps", "epoch")
 
@@ -32,11 +36,14 @@ _STEP_NAMES = ("step", "global_step", "steps", "epoch")
 class _Digesting(Referring):
     """Leaves out what differs between hosts by chance: ids, and which equal texts are one."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
-        super().__init__(env)
+    def __init__(self, secrets: Sequence[Secret]) -> None:
+        super().__init__(secrets)
         self.digest = hashlib.sha256()
+        self.is_incomplete = False
 
     def refer(self, item: Any) -> Any:
+        if type(item) is Lost and item.tpunb_had_value:
+            self.is_incomplete = True
         if type(item) is types.CodeType:
             return "code", item.co_code, item.co_names, item.co_consts
         if (reference := super().refer(item)) is not None or type(item) not in (str, bytes):
@@ -56,15 +63,19 @@ class Capture:
         variables: dict[str, Any],
         snapshot: VariableSnapshot,
         imported: object,
-        asked: calls.CaptureVariables,
+        survey: SurveyVariables,
+        secrets: Sequence[Secret],
+        given_env: Collection[str],
     ) -> None:
-        self._side, self._env, self._ways = snapshot.side, asked.env, Referring(asked.env)
+        self._side = snapshot.side
+        self._secrets = secrets
+        self._ways = Referring(secrets)
         self._digests: dict[str, bytes] = {}
         self._held: dict[str, dict[int, str]] = {}  # by variable: its arrays' ids, and their paths
         self._arrays: dict[int, Any] = {}
-        self.is_dropped = threading.Event()
-        reasons = snapshot.find_reasons(variables, asked.survey, self._survey)
-        self._left_out = {name: reason for name, reason in reasons.items() if reason}
+        self._incomplete: dict[str, bool] = {}
+        self._lost = LostParts()
+        self._left_out = snapshot.find_reasons(variables, survey, self._survey, self._lost)
         kept = {name: value for name, value in variables.items() if name not in self._left_out}
         self._held = {name: self._held[name] for name in sorted(kept)}
         self._step = next(
@@ -72,7 +83,7 @@ class Capture:
         )
 
         self._numbers: dict[int, int] = {}
-        process = _without_secrets(snapshot.process_state.capture(kept), asked.env)
+        process = _without_secrets(snapshot.process_state.capture(kept), secrets, given_env)
         self._random = hashlib.sha256(pickle.dumps(process["random"])).hexdigest()
         self._pickles = {
             "process": self._dumps((process, imported)),
@@ -80,6 +91,7 @@ class Capture:
             "variables": self._dumps(dict(enumerate(kept.values()))),  # one, so that they share
             "names": list(kept),
         }
+        self._lost = LostParts()  # which held the live objects
         # Pickling can make arrays of its own, and those differ from one pass to the next.
         wanted = {*self._numbers, *(key for held in self._held.values() for key in held)}
         live, self._arrays = {key: self._arrays[key] for key in wanted}, {}
@@ -98,9 +110,20 @@ class Capture:
         for name, held in self._held.items():
             contents = [self._copies[key].digest for key in held]
             digests[name] = checksum(b"".join([self._digests[name], *contents]))
-        return calls.Captured(digests, self._left_out, self._ways.whole_meshes, self._step)
+        incomplete = [name for name in self._held if self._incomplete[name]]
+        meshes = self._ways.whole_meshes
+        return calls.Captured(digests, self._left_out, meshes, self._step, incomplete)
 
-    def write(self, files: Files, common: set[str]) -> calls.Written:
+    def forget(self, names: Collection[str]) -> None:
+        """Frees the arrays that only these variables hold. They can then no longer be loaded."""
+        others = {key for name, held in self._held.items() if name not in names for key in held}
+        for name in names:
+            for key in self._held.get(name, {}).keys() - others:
+                self._copies[key].parts = {}
+
+    def write(
+        self, files: ArraySink, common: set[str], is_given_up: Callable[[], bool]
+    ) -> calls.Written:
         """The arrays of `common` variables are written once, by all hosts together."""
         me, shared, paths, holders = jax.process_index(), dict[int, int](), {}, defaultdict(list)
         for name, held in self._held.items():
@@ -108,16 +131,23 @@ class Capture:
                 holders[key].append(name)
                 if name in common:
                     paths[held[key]] = f"arrays/{shared.setdefault(key, len(shared))}"
+
+        def unless_given_up(write: Callable[[], int]) -> int:
+            if is_given_up():
+                raise SaveError("The save was given up.")
+            return write()
+
         table, writes = [], list[Callable[[], int]]()
+        own_data = Referring([])  # tpunb's own words are no secret, whatever they are equal to
         for key, number in self._numbers.items():
             copy = self._copies[key]
             place = f"arrays/{shared[key]}" if key in shared else f"host-{me}/arrays/{number}"
             facts = {**copy.facts, "key": place, "chunk": copy.chunk}
-            described = pickling.dumps(facts, self._side, int, self._ways)
+            described = pickling.dumps(facts, self._side, int, own_data)
             table.append((holders[key], key in shared, described, pickle.dumps(copy.layout)))
             writes += copy.writes(files, place, shared.get(key))
         with ThreadPoolExecutor(arrays.THREADS) as pool:
-            size = sum(pool.map(self._unless_dropped, writes))
+            size = sum(pool.map(unless_given_up, writes))
         own, data = own_file(me), pickle.dumps({**self._pickles, "table": table}, 5)
         files.write(own, data)
         if me == 0:
@@ -126,14 +156,15 @@ class Capture:
         return calls.Written(size + len(data), {own: checksum(data)}, numbering)
 
     def _survey(self, name: str, value: Any, check: Callable[[Any], None]) -> None:
-        ways, held = _Digesting(self._env), dict[int, int]()
+        ways, held = _Digesting(self._secrets), dict[int, int]()
 
         def store(array: Any) -> Any:
             check(array)
             self._arrays[id(array)] = array
             return held.setdefault(id(array), len(held)), tuple(arrays.describe(array).items())
 
-        ways.digest.update(pickling.dumps(value, self._side, store, ways))
+        ways.digest.update(pickling.dumps(value, self._side, store, ways, self._lost))
+        self._incomplete[name] = ways.is_incomplete
         self._digests[name], paths = ways.digest.digest(), _paths_in(value) if held else {}
         self._held[name] = {key: name + paths.get(key, f"#{n}") for key, n in held.items()}
 
@@ -142,12 +173,7 @@ class Capture:
             self._arrays[id(array)] = array
             return self._numbers.setdefault(id(array), len(self._numbers))
 
-        return pickling.dumps(value, self._side, store, self._ways)
-
-    def _unless_dropped(self, write: Callable[[], int]) -> int:
-        if self.is_dropped.is_set():
-            raise SaveError("The save was given up.")
-        return write()
+        return pickling.dumps(value, self._side, store, self._ways, self._lost)
 
 
 def own_file(host: int) -> str:
@@ -161,11 +187,15 @@ def _paths_in(value: Any) -> dict[int, str]:
     return {}
 
 
-def _without_secrets(process: dict[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
-    secrets = [value for value in env.values() if len(value) >= SHORTEST_SECRET]
+def _without_secrets(
+    process: dict[str, Any], secrets: Sequence[Secret], given_env: Collection[str]
+) -> dict[str, Any]:
+    values = [value for _, value in secrets if len(value) >= credentials.SHORTEST]
     environ = {
-        name: value
-        for name, value in process["environ"].items()
-        if name not in env and not any(secret in value for secret in secrets)
+        name: text
+        for name, text in process["environ"].items()
+        if name not in given_env
+        and not credentials.is_secret(name, text)
+        and not any(value in text for value in values)
     }
     return {**process, "environ": environ}

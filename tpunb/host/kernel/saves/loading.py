@@ -14,14 +14,16 @@ from tpunb.host.kernel.saves.references import OTHER_DEVICES, Resolving
 from tpunb.host.kernel.snapshot import pickling
 from tpunb.host.kernel.snapshot.variables import VariableSnapshot
 from tpunb.protocol import save_calls as calls
-from tpunb.store.files import Files, checksum
+from tpunb.protocol.lost import variable_of
+from tpunb.store.files import checksum
 from tpunb.store.meshes import format_axes
+from tpunb.store.opening import ArraySource
 
 if TYPE_CHECKING:
     from tpunb.protocol.saves import Save
 
 
-def read_checked(files: Files, save: Save, key: str) -> bytes:
+def read_checked(files: ArraySource, save: Save, key: str) -> bytes:
     if (data := files.read(key)) is None or checksum(data) != save.checksums.get(key):
         raise SaveError(
             f"It is damaged: {key} is {'missing' if data is None else 'not as written'}."
@@ -30,10 +32,12 @@ def read_checked(files: Files, save: Save, key: str) -> bytes:
 
 
 class Loading:
-    def __init__(self, files: Files, snapshot: VariableSnapshot, asked: calls.ReadSave) -> None:
+    def __init__(
+        self, files: ArraySource, snapshot: VariableSnapshot, asked: calls.ReadSave
+    ) -> None:
         self._snapshot, self._wanted = snapshot, set(asked.wanted)
-        self._is_copy = asked.sources is not None  # which brings variables, and nothing else
-        self._ways = Resolving(save := asked.save, asked.meshes)
+        self._only_variables = asked.only_variables
+        self._ways = Resolving(save := asked.save, asked.meshes, asked.secrets)
         has_own = save.hosts == jax.process_count()
         self._keeps_random = has_own or calls.RANDOM_STATE not in save.by_host
         self._saved = pickle.loads(
@@ -61,25 +65,24 @@ class Loading:
     def rebuild(self) -> dict[str, str]:
         side, names = self._snapshot.side, self._saved["names"]
         self.imported: Any = set()
-        if not self._is_copy:
+        if not self._only_variables:
             self._ways.stand_in = ""
             self._process, self.imported = pickling.loads(
                 self._saved["process"], side, int, self._ways
             )
             self._snapshot.process_state.restore(self._process)
         self._ways.stand_in = None
-        values, failures = pickling.load_variables(
-            self._saved["variables"], side, self._fetch, self._ways
+        self._variables, failures = pickling.load_variables(
+            self._saved["variables"], side, self._fetch, self._ways, names
         )
-        self._variables = {names[number]: value for number, value in values.items()}
-        return {names[n]: reason for n, reason in failures.items() if names[n] in self._wanted}
+        return {part: why for part, why in failures.items() if variable_of(part) in self._wanted}
 
     def adopt(self, names: list[str]) -> None:
         snapshot = self._snapshot
         snapshot.side.namespace.update(
             {n: self._variables[n] for n in names if n in self._variables}
         )
-        if self._is_copy:
+        if self._only_variables:
             return
         if self._keeps_random:
             snapshot.process_state.restore_random(self._process)

@@ -1,6 +1,6 @@
 """A save that stays in its hosts' memory, for another slice's hosts to read straight from there.
 
-Both classes stand in for the store's Files, so a copy is resharded just as a load is.
+One class is an ArraySink and the other an ArraySource, so a copy is resharded just as a load is.
 """
 
 from __future__ import annotations

@@ -15,7 +15,8 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from tpunb._util.logs import SHORTEST_SECRET
+from tpunb._util import credentials
+from tpunb._util.credentials import Secret
 from tpunb.errors import SaveError
 from tpunb.host.kernel.diagnostics.code_origin import library_of
 from tpunb.host.kernel.snapshot.pickling import Plain
@@ -34,13 +35,16 @@ ZARR_TYPES = {
 
 
 class Referring(Plain):
-    def __init__(self, env: Mapping[str, str]) -> None:
+    def __init__(self, secrets: Sequence[Secret]) -> None:
         # A host's own folder is treated alike, so that paths in it follow the session.
-        hidden = {**env, FOLDER_VARIABLE: os.environ[FOLDER_VARIABLE]}
+        hidden = [*secrets, Secret(FOLDER_VARIABLE, os.environ[FOLDER_VARIABLE])]
         self._hidden = sorted(
-            ((name, value) for name, value in hidden.items() if len(value) >= SHORTEST_SECRET),
-            key=lambda pair: -len(pair[1]),
+            (secret for secret in hidden if len(secret.value) >= credentials.SHORTEST),
+            key=lambda secret: (-len(secret.value), secret.name == credentials.ANSWER),
         )
+        self._short_answers = {
+            value for name, value in secrets if name == credentials.ANSWER and len(value) > 2
+        }
         self._encoded = [(name, os.fsencode(value)) for name, value in self._hidden]
         self._meshes: dict[Any, Any] = {}
 
@@ -65,6 +69,8 @@ class Referring(Plain):
             for name, value in self._hidden if kind is str else self._encoded:
                 if value in item and item is not name:
                     return "env", (name, _mark(name, value), item.split(value))
+            if kind is str and item in self._short_answers:
+                return "env", (credentials.ANSWER, _mark(credentials.ANSWER, item), ["", ""])
         elif kind is bytearray and any(value in item for _, value in self._encoded):
             return "bytearray", bytes(item)
         elif kind is types.CodeType:
@@ -83,11 +89,15 @@ class Referring(Plain):
 
 
 class Resolving(Plain):
-    def __init__(self, save: Save, given: Sequence[Mapping[str, int]]) -> None:
-        self._save, self._given = save, given
+    def __init__(
+        self, save: Save, given: Sequence[Mapping[str, int]], secrets: Sequence[Secret]
+    ) -> None:
+        self._save = save
+        self._given = given
+        self._known = [*secrets, *os.environ.items()]
         self.is_alike = (save.hosts, save.devices) == (jax.process_count(), jax.device_count())
         self._mesh = functools.cache(self._make_mesh)
-        self.stand_in: str | None = None  # for an --env value that this slice lacks
+        self.stand_in: str | None = None  # for a secret that this slice lacks
 
     def resolve(self, kind: str, key: Any) -> Any:
         match kind:
@@ -108,9 +118,10 @@ class Resolving(Plain):
         return _in_order(key[0])[key[1]]
 
     def _join(self, name: str, mark: int, parts: list[Any]) -> Any:
-        value = os.environ.get(name)
-        if value is None or _mark(name, value) != mark:
-            value = self.stand_in
+        fitting = (own for key, own in self._known if key == name and _mark(name, own) == mark)
+        value = next(fitting, self.stand_in)
+        if value is None and name == credentials.ANSWER:
+            raise SaveError("it holds an answer to getpass(), which is never saved")
         if value is None:
             raise SaveError(f"it holds the value of --env {name}, which this slice lacks")
         return (value if isinstance(parts[0], str) else os.fsencode(value)).join(parts)

@@ -12,6 +12,7 @@ import numpy as np
 
 from tpunb.host.kernel.snapshot import array_internals
 from tpunb.protocol.arrays import as_bytes
+from tpunb.protocol.lost import DONATED
 
 _LARGE_BYTES = 1 << 20
 
@@ -65,7 +66,7 @@ def unreadable(array: Any, deadline: float, first_unsound: float) -> str | None:
     if getattr(array, "tpunb_serial", 0) >= first_unsound:
         return "it was made after the hosts went out of step"
     if array.is_deleted():
-        return "it was donated or deleted"
+        return DONATED
     while is_computing(array):
         if time.monotonic() > deadline:
             return "it is still being computed"

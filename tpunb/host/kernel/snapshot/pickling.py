@@ -7,7 +7,7 @@ import pickle
 import pkgutil
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ import jax
 from tpunb.errors import TpunbError
 from tpunb.host.kernel.diagnostics.code_origin import library_of
 from tpunb.host.kernel.snapshot import array_internals, array_store, registrations
+from tpunb.host.kernel.snapshot.lost_parts import LostParts, NotKept
 from tpunb.host.kernel.snapshot.salvage import Salvage
 from tpunb.protocol import objects
 from tpunb.protocol.functions import reduce_function
@@ -41,10 +42,19 @@ class Plain:
 _PLAIN = Plain()
 
 
-def dumps(value: Any, side: Side, store: Callable[[Any], Any], ways: Plain = _PLAIN) -> bytes:
+def dumps(
+    value: Any,
+    side: Side,
+    store: Callable[[Any], Any],
+    ways: Plain = _PLAIN,
+    lost: LostParts | None = None,
+) -> bytes:
     """`store` takes each array, and returns what stands for it."""
+    markers = lost.markers if lost else None
 
     def outside(item: Any) -> Any:
+        if markers and id(item) in markers:
+            return "lost", markers[id(item)]
         if (reference := ways.refer(item)) is not None:
             return reference
         if type(item) is dict and _is_module_scope(item):
@@ -63,6 +73,8 @@ def loads(
 ) -> Any:
     def inside(reference: Any) -> Any:
         kind, key = reference
+        if kind == "lost":
+            return key
         if kind == "scope":
             return vars(importlib.import_module(key))
         return fetch(key) if kind == "array" else ways.resolve(kind, key)
@@ -72,22 +84,41 @@ def loads(
 
 
 def load_variables(
-    data: bytes, side: Side, fetch: Callable[[Any], Any], ways: Plain = _PLAIN
-) -> tuple[dict[Any, Any], dict[Any, str]]:
-    """Those that come back whole, still sharing what they shared, and why the rest do not."""
+    data: bytes,
+    side: Side,
+    fetch: Callable[[Any], Any],
+    ways: Plain = _PLAIN,
+    names: Sequence[str] = (),
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Those that come back, still sharing what they shared, and why the rest or their parts do not.
+
+    `names` are those of variables that were pickled by number.
+    """
+
+    def by_name(loaded: dict[Any, Any]) -> dict[str, Any]:
+        return {names[key] if names else key: value for key, value in loaded.items()}
+
     try:
-        return loads(data, side, fetch, ways), {}
+        return by_name(loads(data, side, fetch, ways)), {}
     except Exception:
         salvage = Salvage()
-    variables, failures = loads(data, side, fetch, ways, salvage.unpickler), {}
-    for name, value in list(variables.items()):
-        try:
-            dumps(value, side, id, _Checking(salvage))
-        except Exception as error:
-            kind = "" if isinstance(error, TpunbError) else f"{type(error).__name__}: "
-            failures[name] = f"{kind}{error}".splitlines()[0][:120]
-            del variables[name]
-    return variables, failures
+    variables = by_name(loads(data, side, fetch, ways, salvage.unpickler))
+    lost, checking, failures = LostParts(), _Checking(salvage), dict[str, str]()
+    for name, value in variables.items():
+        failures |= lost.find(name, value, lambda part: dumps(part, side, id, checking, lost))
+    kept = {name: value for name, value in variables.items() if name not in failures}
+    return _with_markers(kept, side, lost) if lost.markers else kept, failures
+
+
+def _with_markers(variables: dict[str, Any], side: Side, lost: LostParts) -> dict[str, Any]:
+    """A copy, since a tuple's parts cannot be replaced. The arrays themselves are not copied."""
+    arrays: dict[int, Any] = {}
+
+    def store(array: Any) -> int:
+        arrays[id(array)] = array
+        return id(array)
+
+    return dict(loads(dumps(variables, side, store, _PLAIN, lost), side, arrays.__getitem__))
 
 
 class _Checking(Plain):
@@ -95,7 +126,11 @@ class _Checking(Plain):
         self._salvage = salvage
 
     def refer(self, item: Any) -> Any:
-        self._salvage.check(item)
+        try:
+            self._salvage.check(item)
+        except Exception as error:
+            kind = "" if isinstance(error, TpunbError) else f"{type(error).__name__}: "
+            raise NotKept(f"{kind}{error}") from None
         return super().refer(item)
 
 

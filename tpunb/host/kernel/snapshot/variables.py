@@ -17,9 +17,11 @@ from tpunb.errors import TpunbError
 from tpunb.host.kernel.diagnostics.cell_names import names_set_by
 from tpunb.host.kernel.lockstep.ledger import Ledger
 from tpunb.host.kernel.reload.reloader import Reloader
+from tpunb.host.kernel.saves.stopped_function import StoppedFunction
 from tpunb.host.kernel.shell import HostShell
 from tpunb.host.kernel.snapshot import array_store, pickling, registrations
 from tpunb.host.kernel.snapshot.folder import SnapshotFolder
+from tpunb.host.kernel.snapshot.lost_parts import LostParts, NotKept
 from tpunb.host.kernel.snapshot.process_state import ProcessState
 from tpunb.host.startup import is_emulated
 from tpunb.host.workspace import Workspace
@@ -32,12 +34,11 @@ _FROM_BAD_CELL = "the cell that went out of step set it, so it may be wrong"
 Dump = Callable[[str, Any, Callable[[Any], None]], object]
 
 
-class _NotKept(Exception):
-    pass
-
-
 class VariableSnapshot:
-    def __init__(self, shell: HostShell, ledger: Ledger, reloader: Reloader) -> None:
+    def __init__(
+        self, shell: HostShell, ledger: Ledger, reloader: Reloader, stopped: StoppedFunction
+    ) -> None:
+        self._stopped = stopped
         self._shell, self._ledger, self._reloader = shell, ledger, reloader
         sharers = jax.process_count() if is_emulated(os.environ) else 1
         self._workspace = Workspace.of_this_kernel()
@@ -45,6 +46,7 @@ class VariableSnapshot:
         self.side = Side(shell.user_ns, "ray.cloudpickle")  # on every host, whatever its image
         self.process_state = ProcessState(shell)
         self._surveyed: dict[str, Any] = {}
+        self._lost = LostParts()
         self.mesh: Any = None
         registrations.watch()
         if hasattr(jax.sharding, "get_mesh"):
@@ -60,14 +62,18 @@ class VariableSnapshot:
 
     def survey(self, call: calls.SurveyVariables) -> dict[str, str | None]:
         self._surveyed = self._shell.variables()
-        return self.process_state.libraries.losses() | self.find_reasons(
-            self._surveyed, call, lambda _, value, check: pickling.dumps(value, self.side, check)
-        )
+        lost = self._lost = LostParts()
+
+        def dump(_: str, value: Any, check: Callable[[Any], None]) -> None:
+            pickling.dumps(value, self.side, check, lost=lost)
+
+        reasons = self.find_reasons(self._surveyed, call, dump, lost)
+        return dict.fromkeys(self._surveyed) | self.process_state.libraries.losses() | reasons
 
     def find_reasons(
-        self, variables: dict[str, Any], asked: calls.SurveyVariables, dump: Dump
-    ) -> dict[str, str | None]:
-        """For each variable, why it cannot be kept, or None."""
+        self, variables: dict[str, Any], asked: calls.SurveyVariables, dump: Dump, lost: LostParts
+    ) -> dict[str, str]:
+        """Why variables, or parts of them, cannot be kept. `lost` gains the parts."""
         first_unsound = self._ledger.first_after(asked.in_step_until)
         deadline = time.monotonic() + asked.patience_s
         suspects = names_set_by(self._shell.transform_cell(asked.suspect_code))
@@ -75,21 +81,18 @@ class VariableSnapshot:
         def check(is_suspect: bool, array: Any) -> None:
             if isinstance(array, jax.Array):
                 if reason := array_store.unreadable(array, deadline, first_unsound):
-                    raise _NotKept(reason)
+                    raise NotKept(reason)
                 if is_suspect and not hasattr(array, "tpunb_serial"):
-                    raise _NotKept(_FROM_BAD_CELL)
+                    raise NotKept(_FROM_BAD_CELL)
 
-        reasons: dict[str, str | None] = {}
+        reasons: dict[str, str] = {}
         for name, value in variables.items():
-            reasons[name] = None
-            try:
-                dump(name, value, functools.partial(check, name in suspects))
-                if name in suspects and _holds_host_numbers(value):
-                    reasons[name] = _FROM_BAD_CELL
-            except _NotKept as reason:
-                reasons[name] = str(reason)
-            except Exception as error:
-                reasons[name] = (str(error).splitlines() or [type(error).__name__])[0][:120]
+            own_check = functools.partial(check, name in suspects)
+            found = lost.find(name, value, functools.partial(_attempt, dump, name, own_check))
+            is_doubted = _FROM_BAD_CELL in found.values() or (
+                name in suspects and name not in found and _holds_host_numbers(value)
+            )
+            reasons |= {name: _FROM_BAD_CELL} if is_doubted else found
         return reasons
 
     def save(self, call: calls.SaveVariables) -> None:
@@ -97,6 +100,7 @@ class VariableSnapshot:
         self._surveyed = {}
         self._workspace.discard_snapshot()
         self._write(kept)
+        self._lost = LostParts()
         self._workspace.keep_snapshot()
 
     def load(self, call: calls.LoadVariables) -> dict[str, str] | None:
@@ -112,6 +116,7 @@ class VariableSnapshot:
             table = pickling.loads(saved["table"], side, int)
             fetch = functools.cache(lambda number: array_store.read(file, table[number]))
             variables, failures = pickling.load_variables(saved["variables"], side, fetch)
+            self._stopped.waiting = pickling.loads(saved["stopped"], side, fetch)
         side.namespace.update(variables)
         self.process_state.restore_random(saved["process"])
         if saved["mesh"]:
@@ -120,10 +125,11 @@ class VariableSnapshot:
 
     def set_mesh(self, mesh: Any) -> None:
         self.mesh = mesh
-        self._shell.kernel.io_loop.add_callback(jax.set_mesh, mesh)  # it is set by thread
+        self._shell.kernel.io_loop.add_callback(jax.sharding.set_mesh, mesh)  # it is set by thread
 
     def forget(self, call: calls.ForgetVariables) -> None:
         self._surveyed = {}
+        self._lost = LostParts()
         for name in call.names:
             self.side.namespace.pop(name, None)
 
@@ -139,7 +145,7 @@ class VariableSnapshot:
             def store(array: Any) -> int:
                 return arrays.setdefault(id(array), (len(arrays), array))[0]
 
-            return pickling.dumps(value, self.side, store)
+            return pickling.dumps(value, self.side, store, lost=self._lost)
 
         saved = {
             "process_index": jax.process_index(),
@@ -147,12 +153,17 @@ class VariableSnapshot:
             "imported": self._reloader.imported,
             "mesh": self.mesh and dumps(self.mesh),
             "variables": (together := dumps(kept)),  # one pickle keeps what they share
+            "stopped": dumps(self._stopped.waiting),
         }
         needed = sum(array_store.stored_bytes(array) for _, array in arrays.values())
         folder = self._folder.create(needed + len(together))
         with (folder / "arrays").open("wb") as file:
             saved["table"] = dumps([array_store.write(file, array) for _, array in arrays.values()])
         (folder / "variables").write_bytes(pickle.dumps(saved))
+
+
+def _attempt(dump: Dump, name: str, check: Callable[[Any], None], value: Any) -> None:
+    dump(name, value, check)
 
 
 def _holds_host_numbers(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Notices when a cell sets a variable that JAX, XLA or libtpu read only as they start."""
+"""Notices when a cell sets a secret, or a variable that JAX, XLA or libtpu read only at start."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import os
 import re
 from typing import Any
 
+from tpunb._util.credentials import is_secret
 from tpunb.host.kernel.output.outbox import Outbox
 from tpunb.protocol import SET_BY_TPUNB
-from tpunb.protocol.host_events import Note, Setting
+from tpunb.protocol.host_events import Note, SecretSet, Setting
 
 READ_AT_START = re.compile(r"(XLA|JAX|LIBTPU|NCCL|PJRT|MEGASCALE|TF_CPP|TPU(?!_ML_))_\w+")
 _DEVICE_COUNT_FLAG = "xla_force_host_platform_device_count"
@@ -28,7 +29,10 @@ def watch(outbox: Outbox) -> None:
 
     def watched_putenv(name: Any, value: Any) -> None:
         putenv(name, value)
-        notice(os.fsdecode(name), os.fsdecode(value))
+        name, value = os.fsdecode(name), os.fsdecode(value)
+        if is_secret(name, value):
+            outbox.send(SecretSet(name, value))  # for the driver to keep out of saves and records
+        notice(name, value)
 
     def watched_unsetenv(name: Any) -> None:
         unsetenv(name)

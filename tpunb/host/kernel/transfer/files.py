@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import glob
-import hashlib
 import importlib.util
 import io
 import os
@@ -17,12 +15,11 @@ import msgpack
 
 from tpunb._util.units import format_bytes
 from tpunb.errors import TpunbError
+from tpunb.host.file_listing import find_matches, list_matches
 from tpunb.host.kernel.reload.reloader import Reloader
 from tpunb.host.kernel.transfer.streams import Streams
 from tpunb.host.workspace import Workspace
 from tpunb.protocol import host_calls as calls
-
-_MOST_FETCHED_FILES = 100_000
 
 
 class Files:
@@ -95,30 +92,9 @@ class Files:
             self._workspace.note_synced(source, {**state, "uploaded": sorted(both)})
 
     def open(self, call: calls.OpenFiles) -> bytes | None:
-        pattern = os.path.expandvars(os.path.expanduser(call.pattern))
-        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-        paths: dict[Path, Path] = {}
-        for match in map(Path, sorted(matches)):
-            # A relative path keeps its folders; any other starts at its last part.
-            is_below = not match.is_absolute() and ".." not in match.parts
-            name = (
-                match
-                if is_below
-                else Path(os.path.abspath(match)).relative_to(Path(os.path.abspath(match)).parent)
-            )
-            for path in match.rglob("*") if match.is_dir() else [match]:
-                if path.is_file():
-                    paths[path.absolute()] = name / path.relative_to(match)
-                if len(paths) > _MOST_FETCHED_FILES:
-                    raise TpunbError(
-                        f"That is over {_MOST_FETCHED_FILES:,} files.", "Fetch an archive."
-                    )
-        pieces = self._streams.held[call.key] = [(str(path), path.stat().st_size) for path in paths]
-        listing = [
-            [name.as_posix(), size, _digest(path) if call.compare else ""]
-            for name, (path, size) in zip(paths.values(), pieces, strict=True)
-        ]
-        return bytes(msgpack.packb(listing)) if listing else None
+        matches = find_matches(call.pattern)
+        self._streams.held[call.key] = [(str(match.path), match.size) for match in matches]
+        return list_matches(matches, call.compare)
 
     def _change(self, path: Path, data: Any) -> None:
         if path.suffix == ".py":
@@ -135,11 +111,3 @@ class Files:
                 break
             if folder.exists():
                 folder.rmdir()  # or Python would import it as an empty package
-
-
-def _digest(path: str) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

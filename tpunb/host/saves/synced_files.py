@@ -12,13 +12,13 @@ FILE = "synced.zip"
 _LIST = ".tpunb-synced.json"
 
 
-def pack(workspace: Workspace) -> bytes | None:
+def pack(workspace: Workspace, withheld: set[str]) -> bytes | None:
     if not (synced := {s: state for s, state in workspace.synced().items() if "digests" in state}):
         return None
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
         archive.writestr(_LIST, json.dumps(synced))
-        for name in {name for state in synced.values() for name in state["digests"]}:
+        for name in {name for state in synced.values() for name in state["digests"]} - withheld:
             if (workspace.work / name).is_file():
                 archive.write(workspace.work / name, name)
     return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""The kernel's side thread. It has its own socket, so it answers while a cell runs or hangs."""
+"""A kernel's side thread. It has its own socket, so it answers while a cell runs or hangs."""
 
 from __future__ import annotations
 
