@@ -59,7 +59,10 @@ class LightActors(HeadActor):
 
 
 async def serve(shape):
-    session, key = Session(LightActors(shape), "ada", "light", "light"), Key(wire.hash_secret(SECRET))
+    session, key = (
+        Session(LightActors(shape), "ada", "light", "light"),
+        Key(wire.hash_secret(SECRET)),
+    )
     server = Server(session, "light", key)
     print(await server.listen("127.0.0.1"), flush=True)
     await asyncio.wait(

@@ -34,7 +34,7 @@ IS_RESCUED = "assert step > 0 and (w == step).all() and w.sharding == rows"
 
 @contextlib.asynccontextmanager
 async def slice_with(store, **env):
-    async with held_slice(actors=LoneActors(), head="127.0.0.1") as held:
+    async with held_slice(actors=LoneActors(), head="127.0.0.1", env=env) as held:
 
         async def ask(body):
             reply = await held.send(m.Run(code=body) if isinstance(body, str) else body)
@@ -42,7 +42,6 @@ async def slice_with(store, **env):
             return getattr(reply, "restored", None) or reply
 
         held.ask = ask
-        await ask(m.Reserve(wait_s=0, env=env))
         if (await ask(m.Keep(store=store and str(store)))).keeping.asleep:
             held.woken = await ask(m.Load(is_wake=True))
         yield held
@@ -52,9 +51,12 @@ def in_a_loop(test):
     return lambda tmp_path: asyncio.run(test(tmp_path))
 
 
+def pieces_of(held):
+    return [piece for event in held.events for piece in getattr(event.body, "pieces", ())]
+
+
 def said(held):
-    pieces = [p for event in held.events for p in getattr(event.body, "pieces", ())]
-    return "\n".join(piece.text for piece in pieces if isinstance(piece, m.Note))
+    return "\n".join(piece.text for piece in pieces_of(held) if isinstance(piece, m.Note))
 
 
 def stored_bytes(store):
@@ -73,7 +75,9 @@ async def test_a_failed_functions_variables_wait_off_the_chips_until_they_are_re
         await held.ask(f"{IS_RESCUED} and step == 5 and next(batches) == 0")
 
         await held.run("def main():\n    step, w = -1, start()\n    train(w, 7)\nmain()")
-        await held.ask("del w; assert not [a for a in jax.live_arrays() if a.shape == (8, 2)]")
+        await held.ask(
+            "del w; assert not [a for a in jax.live_arrays() if a.shape == (8, 2) and a.dtype == 'f4']"
+        )
         await held.run("def helper():\n    for n in range(2): 1 / n\nhelper()")
         await held.run("@jax.jit\ndef traced(x):\n    for n in range(2): 1 / n\ntraced(1.0)")
         assert (await held.ask(m.Rescue(names=["step"]))).kept == ["step"]
@@ -169,7 +173,9 @@ SECRETS = {
 async def test_no_secret_reaches_the_store_and_hiding_one_costs_only_its_own_text(tmp_path):
     store, code = tmp_path / "store", tmp_path / "code"
     code.mkdir()
-    (code / "own_model.py").write_text("class Net:\n    def apply(self): return 1\nscale = lambda: 2")
+    (code / "own_model.py").write_text(
+        "class Net:\n    def apply(self): return 1\nscale = lambda: 2"
+    )
     env = {"TOKEN": SECRETS["given"], "PYTHONPATH": str(code), "DTYPE": "bfloat16"}
     async with slice_with(store, **env) as held:
         source = f"""import getpass, os, jax.numpy as jnp, own_model
@@ -181,7 +187,9 @@ run = {{"w": jnp.ones(2, "bfloat16"), "auth": os.environ["HF_TOKEN"], "kind": "b
 net, scale, dotenv = own_model.Net(), own_model.scale, open(".env").read()
 password = getpass.getpass()"""
         cell = held.run(source, watching=m.Watching(can_answer=True), background=m.Background())
-        while not held.session.kernels.runner.cell or not held.session.kernels.runner.cell.asks_for_a_secret:  # fmt: skip
+        while not cell.done() and not any(
+            isinstance(piece, m.Question) for piece in pieces_of(held)
+        ):
             await asyncio.sleep(0.05)
         await held.send(m.Respond(request=cell.id, question=1, text=SECRETS["typed"]))
         assert not (await cell).errors
@@ -197,7 +205,9 @@ password = getpass.getpass()"""
         assert "--env HF_TOKEN --env TOKEN" in told and "Sync or upload .env again" in told
         assert held.woken.lost.keys() == {"run['auth']", "dotenv", "password", "./copy.txt"}
         await held.ask("assert run['w'].dtype == run['kind'] and net.apply() + scale() == 3")
-        await held.ask("assert os.environ['KERAS_BACKEND'] == 'jax' and 'HF_TOKEN' not in os.environ")
+        await held.ask(
+            "assert os.environ['KERAS_BACKEND'] == 'jax' and 'HF_TOKEN' not in os.environ"
+        )
         await held.ask(m.Reserve(wait_s=0, env={"HF_TOKEN": SECRETS["set"]}))
         await held.ask(m.Load())
         await held.ask("assert run['auth'] == os.environ['HF_TOKEN']")

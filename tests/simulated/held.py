@@ -12,7 +12,6 @@ from tpunb.driver.session import Session
 from tpunb.protocol import GUARD_VARIABLE, wire
 from tpunb.protocol import messages as m
 
-
 _JOBS = itertools.count()
 
 
@@ -66,11 +65,13 @@ class Held:
 
 
 @contextlib.asynccontextmanager
-async def held_slice(shape="2x2x2 v4", seed=0, guard="agree", actors=None, head=None):
+async def held_slice(shape="2x2x2 v4", seed=0, guard="agree", actors=None, head=None, env=None):
     held = Held(actors or Actors(parse_shape(shape), random.Random(seed)), head)
     following = asyncio.create_task(held.follow())
     held.holding = asyncio.create_task(held.session.run_until_ended(lambda: 1))
-    assert (await held.send(m.Reserve(wait_s=0, env={GUARD_VARIABLE: guard}))).state == "ready"
+    assert (
+        await held.send(m.Reserve(wait_s=0, env={GUARD_VARIABLE: guard, **(env or {})}))
+    ).state == "ready"
     try:
         yield held
     finally:

@@ -21,13 +21,13 @@ from tpunb.driver.hosts.pool import Host
 from tpunb.host.calls import handlers_of
 from tpunb.host.kernel.lockstep.ledger import Ledger
 from tpunb.host.kernel.lockstep.programs import Program
+from tpunb.host.saves.standby import store_services
+from tpunb.host.workspace import Workspace
 from tpunb.protocol import GUARD_VARIABLE
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol import host_events as events
-from tpunb.protocol.save_calls import StartStandby, StoreCall, UseCompileCache
 from tpunb.protocol.lost import DONATED
-from tpunb.host.workspace import Workspace
-from tpunb.host.saves.standby import store_services
+from tpunb.protocol.save_calls import StartStandby, StoreCall, UseCompileCache
 
 
 class Kernel:

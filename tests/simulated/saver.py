@@ -66,7 +66,9 @@ class Saver:
     def capture(self, call: calls.CaptureVariables):
         names, unsavable = self._kernel.variables, self._kernel.unsavable
         left_out = {name: unsavable[name] for name in names if name in unsavable}
-        self._captured = calls.Captured(dict.fromkeys(names - left_out.keys(), ""), left_out, [], "")
+        self._captured = calls.Captured(
+            dict.fromkeys(names - left_out.keys(), ""), left_out, [], ""
+        )
 
     def describe(self, call: calls.DescribeCapture):
         return self._captured

@@ -195,7 +195,12 @@ class Cluster:
         keep.is_fresh = fresh
         session = None if fresh else records.find(self.name, name)
         request.terms = terms_for(
-            self._target, wanted, price, budget, max_time, earlier=session.limits if session else None
+            self._target,
+            wanted,
+            price,
+            budget,
+            max_time,
+            earlier=session.limits if session else None,
         )
         paths = [sync] if isinstance(sync, str | os.PathLike) else list(sync)
         # A project or a wheel can be installed only once it is there.

@@ -55,7 +55,9 @@ class Series:
                 else []
             )
             ends = np.array([0, len(steps) - 1, *tail])
-            chosen = np.unique(np.concatenate([starts + rows.argmin(1), starts + rows.argmax(1), ends]))
+            chosen = np.unique(
+                np.concatenate([starts + rows.argmin(1), starts + rows.argmax(1), ends])
+            )
             steps, values = steps[chosen], values[chosen]
         return steps.tolist(), values.tolist()
 

@@ -59,7 +59,9 @@ class Lineage:
                 self._missing.add(item)
 
     def lose_variables(self, now: float) -> None:
-        self.lose([item for item in self._holders | self._elsewhere if not item.startswith(FILE)], now)
+        self.lose(
+            [item for item in self._holders | self._elsewhere if not item.startswith(FILE)], now
+        )
 
     def lose_files(self, now: float) -> None:
         self.lose([item for item in self._holders | self._elsewhere if item.startswith(FILE)], now)

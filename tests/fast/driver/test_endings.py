@@ -66,7 +66,11 @@ def test_variables_and_files_come_back_after_each_ending_that_saves(how, tmp_pat
         async with held_slice() as later:
             assert (await wake(later, held.store)).kept == ["first", "w"]
             late = ["late"] if how == "crash" else []
-            assert files_of(later) == ["both", *late] and files_of(later, 1) == ["both", *late, "own"]
+            assert files_of(later) == ["both", *late] and files_of(later, 1) == [
+                "both",
+                *late,
+                "own",
+            ]
 
     test(tmp_path)
 
@@ -87,7 +91,9 @@ async def test_a_release_leaves_what_was_asked_for_and_the_newest_and_nothing_wa
 
 
 @pytest.mark.parametrize("has_files", [False, True])
-def test_hibernating_with_empty_kernels_deletes_nothing_and_wakes_the_last_save(has_files, tmp_path):
+def test_hibernating_with_empty_kernels_deletes_nothing_and_wakes_the_last_save(
+    has_files, tmp_path
+):
     @with_a_store
     async def test(held):
         model = await save(held)
@@ -287,7 +293,9 @@ async def test_hibernating_after_a_restart_that_was_cut_short_saves_the_newest_v
     await save(held)
     await held.run("set newer")
     restart = held.restart()
-    held.machines[0].link.before = lambda call: isinstance(call, LoadVariables) and held.stop(restart)
+    held.machines[0].link.before = lambda call: (
+        isinstance(call, LoadVariables) and held.stop(restart)
+    )
     await restart
     held.machines[0].link.before = lambda call: None
     await asyncio.sleep(1)
@@ -331,7 +339,9 @@ async def test_on_a_full_disk_past_its_limit_the_status_and_the_store_tell_the_t
     status = await held.send(m.GetStatus())
     assert status.state == "ending" and "No space left" in status.warning
     ended = await held.holding
-    assert not ended.is_saved and older.name in ended.unsaved and "newer: it is in no" in ended.unsaved
+    assert (
+        not ended.is_saved and older.name in ended.unsaved and "newer: it is in no" in ended.unsaved
+    )
     found = retention.to_wake_from(Catalog(f"{held.store}/ada/train").listing())
     assert "Its latest work could not be saved" in _unsaved_in(found)
 
@@ -378,7 +388,9 @@ async def play(seed, store):
             await asyncio.sleep(0)
             assert ended.is_saved or ended.unsaved
             if ended.is_saved:
-                ran = {name for name, _ in cells if any(name in code for code in held.machines[0].ran)}
+                ran = {
+                    name for name, _ in cells if any(name in code for code in held.machines[0].ran)
+                }
                 answered = {n for n, cell in cells if cell.done() and isinstance(cell.result(), m.Finished) and not cell.result().stopped_by}  # fmt: skip
                 assert answered <= ran
                 expected |= answered

@@ -30,8 +30,14 @@ def record(readings, lags=None, idle_s=0, shape="4x4 v6e"):
         for host, lag in enumerate(lags or []):
             recorder.note_launches(host, {second: second + lag})
         recorder.add(readings, 1000 + second)
-    status = m.Status(keeping=m.Keeping(owner="ada"), spending=m.Spending(idle_s=0),
-        state="ready", held_s=0, idle_limit_s=3600, idle_left_s=3600 - idle_s, hosts=[]
+    status = m.Status(
+        keeping=m.Keeping(owner="ada"),
+        spending=m.Spending(idle_s=0),
+        state="ready",
+        held_s=0,
+        idle_limit_s=3600,
+        idle_left_s=3600 - idle_s,
+        hosts=[],
     )
     return MetricsHistory(chips_of(shape, hosts), recorder.report(m.GetMetrics(), status))
 

@@ -6,7 +6,6 @@ from tests.simulated.held import on_a_slice
 from tpunb.driver.cells.questions import Questions
 from tpunb.protocol import host_events as events
 from tpunb.protocol import messages as m
-from tpunb.protocol import wire
 
 
 def texts(held, request, kind=m.Output):

@@ -21,7 +21,10 @@ def make(folder, name, at, writer="one"):
     line = [save.id for save in own.listing().saves if save.writer in (writer, "")]
     new = own.begin(name, at, writer)
     Files(data_folder(str(folder), new)).write("part", b"whole")
-    own.commit(Save(id=new, at=at, hosts=1, why="autosave", writer=writer, ancestors=line), held_by(writer, at))
+    own.commit(
+        Save(id=new, at=at, hosts=1, why="autosave", writer=writer, ancestors=line),
+        held_by(writer, at),
+    )
     own.tidy(at)
 
 

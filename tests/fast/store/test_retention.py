@@ -173,7 +173,9 @@ class Sessions:
         elif is_recorded:
             self.timed += [(*pair, self.now + 7 * DAY, None) for pair in own.line.promised.items()]
         elif own.heard_at:  # with no word of its end, its bookmark holds for a week
-            self.timed += [(*pair, own.heard_at + 7 * DAY, None) for pair in own.line.promised.items()]
+            self.timed += [
+                (*pair, own.heard_at + 7 * DAY, None) for pair in own.line.promised.items()
+            ]
         self.timed = [entry for entry in self.timed if entry[3] is not own.line or is_recorded]
 
     def wait(self, days):
@@ -225,7 +227,9 @@ def act(sessions, chance):
             [why] = chance.choices(["autosave", "asked", "named"], [10, 1, 1])
             sessions.save(client, why, some, writes)
         case 4:
-            sessions.end(client, chance.choice(["hibernated", "hibernated", "released", "died"]), writes)
+            sessions.end(
+                client, chance.choice(["hibernated", "hibernated", "released", "died"]), writes
+            )
         case 5:
             sessions.wait(chance.choice([1, 3, 8]))
 

@@ -39,7 +39,9 @@ class HeadServer(ThreadingHTTPServer):
         super().__init__((address, 0), _Request)
         port = self.server_address[1]
         self.url = f"{head_disk.SERVED}{self.password}@{join_address(address, port)}"
-        threading.Thread(target=self.serve_forever, args=[_POLL_S], name="tpunb-head-store", daemon=True).start()
+        threading.Thread(
+            target=self.serve_forever, args=[_POLL_S], name="tpunb-head-store", daemon=True
+        ).start()
 
     def server_bind(self) -> None:
         """Without HTTPServer's look-up of this machine's name."""

@@ -44,16 +44,17 @@ class LostParts:
 
     def find(self, name: str, value: Any, attempt: Attempt) -> dict[str, str]:
         """The reasons, by part. If that is the whole variable, it cannot be kept at all."""
-        if known := self.markers.get(id(value)):
-            return {name: known.tpunb_reason}
+        of_others, self.markers = self.markers, {}  # a part that two share is named in both
         before = len(self._parts)
         self._search(name, value, attempt, 0)
-        found = [self.markers[id(part)] for part in self._parts[before:]]
+        found = list(self.markers.values())
         lost_arrays = [marker for marker in found if marker.tpunb_had_value]
         if id(value) in self.markers or (lost_arrays and not self._holds_array(value)):
-            reason = self.markers.get(id(value)) or lost_arrays[0]
+            cause = self.markers[id(value)] if id(value) in self.markers else lost_arrays[0]
+            found = [Lost(name, cause.tpunb_reason, False)]
             self._unmark_from(before)
-            return {name: reason.tpunb_reason}
+        of_others.update({key: own for key, own in self.markers.items() if key not in of_others})
+        self.markers = of_others
         return {marker.tpunb_name: marker.tpunb_reason for marker in found}
 
     def _search(self, path: str, value: Any, attempt: Attempt, depth: int) -> None:
