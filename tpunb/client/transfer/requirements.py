@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 import shlex
-import subprocess
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from tpunb.client.transfer.pip_options import read_options
+from tpunb.client.transfer.requirements_file import expand_files
 from tpunb.client.transfer.sync import SyncedFolder, locate
 from tpunb.errors import TpunbError
 from tpunb.protocol import messages as m
@@ -17,7 +16,7 @@ from tpunb.protocol import messages as m
 # These choose what is installed. The rest say where from or how, and so go to all hosts.
 _RESOLVING = {
     *("--upgrade", "--upgrade-strategy", "--no-deps", "--force-reinstall", "--ignore-installed"),
-    *("--require-hashes", "--group", "--requirements-from-script"),
+    *("--require-hashes", "--group", "--requirements-from-script", "--only-deps"),
 }
 # The install is quiet and private already.
 _MOOT = {"--quiet", "--progress-bar", "--user", "--break-system-packages", "--root-user-action"}
@@ -29,8 +28,11 @@ _LOCAL = re.compile(r"(-e )?([.~/][^\[]*|[^\[:@]*/[^\[:@]*|[^\[:@]*\.(?:whl|zip|
 def install_request(words: Iterable[str] | str) -> m.Install:
     words = _tidy(shlex.split(words) if isinstance(words, str) else list(words))
     request = m.Install(requirements=[])
-    has_options = any(word.startswith("-") for word in words)
-    for flag, value in _ask_pip(words) if has_options else [("", word) for word in words]:
+    try:
+        pairs = read_options(words)
+    except ValueError as error:
+        raise TpunbError("pip cannot read that.", str(error)) from None
+    for flag, value in expand_files(pairs):
         if flag in _REFUSED:
             raise TpunbError(
                 f"%tpu_pip does not take {flag}.",
@@ -87,13 +89,3 @@ def _tidy(typed: list[str]) -> list[str]:
 
 def _takes_file(word: str) -> bool:
     return bool(re.fullmatch(r"-\w*[rcif]|--(requirement|.*constraint|.*-url|log)", word))
-
-
-def _ask_pip(words: list[str]) -> list[tuple[str, str | None]]:
-    script = Path(__file__).with_name("pip_parser.py")
-    done = subprocess.run(
-        [sys.executable, "-P", script], input=json.dumps(words), capture_output=True, text=True
-    )
-    if done.returncode:
-        raise TpunbError("pip cannot read that.", *done.stderr.strip().splitlines()[-4:])
-    return list(json.loads(done.stdout))
