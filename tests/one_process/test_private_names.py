@@ -41,6 +41,7 @@ def moved(name):
         (f"{PXLA}:MeshExecutableFastpathData._replace", SLOW),
         ("jaxlib.xla_client:Layout", SLOW),
         ("jaxlib._jax:make_gloo_tcp_collectives", GLOO),
+        ("jax._src.cache_key:_hash_accelerator_config", "only host 0"),
     ],
 )
 def test_a_kernel_starts_and_jits_without(name, said):
