@@ -39,6 +39,7 @@ class Kernel:
         self.died = asyncio.get_running_loop().create_future()
         self.thawed.set()
         self.launches, self.launched_at = 0, 0
+        self.clearing_up_s = 0  # before each cell
         self.voter, self.saver, self.is_stopping = Voter(self), Saver(self), False
 
     def end(self, how):
@@ -58,6 +59,13 @@ class Kernel:
         self.thawed.clear()
         self.machine.emit(events.Frozen(True))
         asyncio.get_running_loop().call_later(seconds, thaw)
+
+    async def _begin_and_run(self, call):
+        if self.clearing_up_s:
+            await asyncio.sleep(self.clearing_up_s)
+        if call.is_timed:
+            self.machine.emit(events.CellBegan(call.number))
+        await self.run(call.code)
 
     async def run(self, code):
         for step in filter(None, map(str.strip, code.split(";"))):
@@ -118,7 +126,7 @@ class Kernel:
         self.is_stopping = False
         self.saver.end_pause()
         self.may_go.set()
-        self.cell = asyncio.create_task(self.run(call.code))
+        self.cell = asyncio.create_task(self._begin_and_run(call))
         self.cell.add_done_callback(finish)
 
     def interrupt(self, call: calls.Interrupt):

@@ -159,6 +159,7 @@ class StartCell(Call[None]):
     has_input: bool = False
     argv: list[str] | None = None
     xmode: str | None = None
+    is_timed: bool = False  # asks for a CellBegan, which would only slow other cells
 
 
 class GiveInput(Call[None]):

@@ -113,6 +113,12 @@ class StoppedIn(Record):
     has_arrays: bool
 
 
+class CellBegan(Record):
+    """The kernel has cleared up after earlier cells, and turns to this one's code."""
+
+    number: int
+
+
 class CellDone(Record):
     """`ledger` and `names` come only if they have changed, so that a short cell stays cheap."""
 
@@ -150,6 +156,7 @@ Event = (
     | Waiting
     | Computing
     | Scalars
+    | CellBegan
     | CellDone
     | Terminating
     | Frozen

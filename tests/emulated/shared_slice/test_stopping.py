@@ -77,6 +77,7 @@ def test_a_stop_that_python_swallows_comes_again(notebook):
 
 
 def test_a_second_stop_interrupts_at_once(notebook):
+    notebook.run("%tpu n = steps_taken()")
     handled = "try:\n    while True: float(total(x))\nexcept KeyboardInterrupt:\n    print('caught'); time.sleep(600)"
     notebook.start(f"%%tpu --timeout 0.3\n{handled}")
     notebook.wait_for("caught")
@@ -84,6 +85,43 @@ def test_a_second_stop_interrupts_at_once(notebook):
     notebook.stop()
     assert "no progress" not in notebook.finish().error
     assert_clean(notebook)
+
+
+def test_a_second_stop_ends_a_cell_that_caught_a_plain_interrupt(notebook):
+    handled = "try:\n    print('started'); time.sleep(600)\nexcept KeyboardInterrupt:\n    print('caught'); time.sleep(600)"
+    notebook.start(f"%%tpu\n{handled}")
+    notebook.wait_for("started")
+    notebook.stop()
+    notebook.wait_for("caught")
+    notebook.wait_for("Stop again to interrupt at once")
+    notebook.stop()
+    assert notebook.finish().error == "KeyboardInterrupt: Stopped on hosts 0-3."
+
+
+def test_clearing_up_after_a_failed_cell_is_no_part_of_the_next_ones_timeout(notebook):
+    # As in a kernel with many libraries loaded, the next full collection is slow.
+    notebook.fail(
+        "%%tpu\nimport gc\ndef slowly(phase, info):\n    if info['generation'] == 2:\n"
+        "        gc.callbacks.remove(slowly); time.sleep(3)\ngc.callbacks.append(slowly)\n1 / 0"
+    )
+    error = notebook.fail("%%tpu --timeout 1\nfor step in range(10**9): float(total(x))").error
+    assert "Timed out after 1 s. Stopped on hosts 0-3 after the step with step = " in error
+
+
+@pytest.mark.parametrize(
+    "disarming",
+    [
+        "signal.signal(signal.SIGINT, signal.SIG_IGN)",
+        "signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})",
+    ],
+    ids=["ignored", "blocked"],
+)
+def test_an_earlier_cell_cannot_disarm_stop(notebook, disarming):
+    notebook.run(f"%tpu {disarming}")
+    notebook.start("%%tpu\nprint('started'); time.sleep(600)")
+    notebook.wait_for("started")
+    notebook.stop()
+    assert notebook.finish().error == "KeyboardInterrupt: Stopped on hosts 0-3."
 
 
 def test_a_host_that_ignores_stop_is_named_and_launches_nothing_alone(notebook, tmp_path):

@@ -63,6 +63,37 @@ async def test_a_timeout_frees_a_host_that_waits_for_one_that_ignores_it(held):
     assert reply.still_running == [1] and held.machines[0].kernel.ledger.serial == 0
 
 
+@on_a_slice
+async def test_a_timeout_counts_from_when_the_last_host_begins_the_cell(held):
+    held.machines[1].kernel.clearing_up_s = 4
+    assert (await held.run("sleep 1; launch a", timeout_s=2)).stopped_by is None
+    assert (await held.run("sleep 3; launch a", timeout_s=2)).stopped_by == "timeout"
+
+
+@on_a_slice
+async def test_a_timeout_ends_a_cell_that_a_host_never_begins(held):
+    held.machines[1].kernel.clearing_up_s = 600
+    assert (await held.run("print a", timeout_s=2)).stopped_by == "timeout"
+    assert time.monotonic() < 60
+
+
+@on_a_slice
+async def test_a_second_stop_is_offered_after_a_plain_interrupt_too(held):
+    def status():
+        outputs = [event.body for event in held.events if isinstance(event.body, m.Output)]
+        return outputs[-1].pieces[-1].text
+
+    cell = held.run("hang")
+    await asyncio.sleep(1)
+    held.stop(cell)
+    await asyncio.sleep(3)
+    assert status() == "Stopping: waiting for hosts 0-1. Stop again to interrupt at once."
+    held.stop(cell)
+    await asyncio.sleep(1)
+    assert status() == "Stopping: waiting for hosts 0-1."
+    assert [machine.interrupts for machine in held.machines] == [2, 2]
+
+
 @on_a_slice_that_only_detects
 async def test_the_debugger_cannot_launch_unnoticed(held):
     await held.send(m.Debug(host=1, command="launch a"))

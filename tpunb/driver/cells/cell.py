@@ -23,6 +23,7 @@ from tpunb.protocol.reports import describe_errors, describe_stacks
 
 _TICK_S = 0.05
 _SLOW_S = 5
+_BEGIN_S = 10  # a timeout counts from then, even if a host has yet to begin the cell
 
 
 class Cell:
@@ -51,6 +52,8 @@ class Cell:
         self._stopping: Stopping | None = None
         self._progress_at = self._first_finish = self._stopped_at = math.inf
         self._give_up_at = math.inf
+        self._yet_to_begin = set(indices)
+        self._began_at = time.monotonic() + _BEGIN_S
         self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._said: set[str] = set()  # every host sends its own copy of a note
         self._status = ""
@@ -74,14 +77,15 @@ class Cell:
         watching = request.watching or Watching()
         start.has_input, start.xmode = watching.can_answer, watching.xmode
         start.argv = request.argv
+        start.is_timed = bool(request.timeout_s)
         self._hosts.start_cell(self.indices, start)
-        timeout_at = time.monotonic() + (request.timeout_s or math.inf)
+        timeout_s = request.timeout_s or math.inf
         while True:
             await asyncio.wait([self._over], timeout=_TICK_S)
             now = time.monotonic()
             if self._over.done() or now >= self._give_up_at:
                 return self._finish(now)
-            if now >= timeout_at and not self._stopped_by:
+            if now >= self._began_at + timeout_s and not self._stopped_by:
                 self.stop("timeout")
             self.show(self._output.drain(now) + self._status_change(now) + self._ask(now))
             if self._stopping and not self.is_stalled and self._stopping.is_stalled(now):
@@ -112,6 +116,10 @@ class Cell:
                 self.stopped_in[host] = event.stopped_in
             if not self.running and not self._over.done():
                 self._over.set_result(None)
+        elif isinstance(event, events.CellBegan) and event.number == self.number:
+            self._yet_to_begin.discard(host)
+            if not self._yet_to_begin:
+                self._began_at = min(self._began_at, now)
         elif isinstance(event, events.Output):
             self._output.add(host, event, now)
         elif isinstance(event, events.Prompt):
@@ -194,7 +202,11 @@ class Cell:
         if silent := self.running.intersection(self._hosts.silent):
             return f"No answer comes from {name_hosts(silent)}: it is frozen, swamped or cut off."
         if self._stopping:
-            return self._stopping.describe() if now - self._stopped_at > PATIENCE_S else ""
+            if now - self._stopped_at <= PATIENCE_S:
+                return ""
+            # Also if the first Stop was a plain interrupt, since the cell may have caught that.
+            offer = "" if self.must_end else " Stop again to interrupt at once."
+            return self._stopping.describe() + offer
         if self._questions:
             return ""
         if self._errors and now - self._first_finish > PATIENCE_S:

@@ -42,7 +42,7 @@ class Stopping:
         text = f"Stopping: waiting for {name_hosts(self._running)}"
         if self._behind:
             text += f", with {self._behind:,} to launch before the common step"
-        return text + ("." if self.is_forced else ". Stop again to interrupt at once.")
+        return f"{text}."
 
     async def _stop_together(self) -> None:
         target = await self._aim(LOOPING_S)

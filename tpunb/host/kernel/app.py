@@ -30,7 +30,7 @@ from tpunb.host.kernel.prompts import Prompts
 from tpunb.host.kernel.shell import HostShell
 from tpunb.protocol import WIDGET_VIEW
 from tpunb.protocol.host_calls import StartCell
-from tpunb.protocol.host_events import CellDone, Clear, Display
+from tpunb.protocol.host_events import CellBegan, CellDone, Clear, Display
 
 _DISPLAY_KINDS = {
     "display_data": "display",
@@ -95,13 +95,15 @@ class HostKernel(IPythonKernel):
 
     async def run_slice_cell(self, cell: StartCell) -> None:
         """Not through Jupyter's shell channel, whose messages would double a short cell's time."""
-        self.shell.interrupts.install()  # an earlier cell may have replaced the handler
+        self.shell.interrupts.install()  # an earlier cell may have disarmed Stop
         self.shell.begin_cell(cell.label, cell.first_line, cell.xmode)
         if cell.argv:
             sys.argv, self.shell.user_ns["__file__"] = cell.argv, cell.argv[0]
         self.prompts.begin_cell(cell.has_input)
         origin.set(own := Origin(cell.number))
         self.context.run(origin.set, own)
+        if cell.is_timed:
+            self.outbox.send(CellBegan(cell.number))
         try:
             with self.shell.interrupts.cell(cell.number):
                 self.session.comms.begin_cell(cell.number)

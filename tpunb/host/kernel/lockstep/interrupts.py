@@ -34,6 +34,7 @@ class Interrupts:
 
     def install(self) -> None:
         signal.signal(signal.SIGINT, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
     def stop(self, cell: int) -> None:
         """From any thread. A cell that has yet to start is stopped when it does."""
