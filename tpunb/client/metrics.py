@@ -126,7 +126,8 @@ class MetricsHistory:
             figure.add_scatter(x=times, y=low, name="lowest", line=line, mode="lines")
             figure.add_scatter(x=times, y=high, name="highest", line=line, fill="tonexty")
             figure.add_scatter(x=times, y=mean, name="mean", line={**line, "width": 2})
-        shading = {"yref": "paper", "y0": 0, "y1": 1, "fillcolor": "#8882", "line_width": 0}
+        grey = "rgba(136, 136, 136, 0.13)"  # Plotly 5 refuses a hex colour with an alpha
+        shading = {"yref": "paper", "y0": 0, "y1": 1, "fillcolor": grey, "line_width": 0}
         figure.layout.shapes = [
             {**shading, "x0": _as_date(cell.start), "x1": _as_date(cell.end or self.times[-1])}
             for cell in (self.cells if self.times else [])

@@ -81,8 +81,8 @@ def tpu_fit(monkeypatch):
 def test_without_libtpu_the_magic_rules_slices_out(tpu_fit):
     cell = """
 import jax
-with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("d",))):
-    jax.jit(lambda: jax.numpy.ones((2**18, 2**18), out_sharding=jax.P("d"))).lower()
+rows = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("d",)), jax.sharding.PartitionSpec("d"))
+jax.jit(lambda: jax.numpy.ones((2**18, 2**18)), out_shardings=rows).lower()
 """
     found = tpu_fit("v5e --topology 2x4 4x4", cell)
     assert [(a.verdict, a.lower_bound >> 30) for a in found.attempts] == [

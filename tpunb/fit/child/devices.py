@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -75,6 +76,13 @@ class _Client:
 
     def process_index(self) -> int:
         return 0
+
+    def device_count(self) -> int:
+        """Older JAXes ask for this and for `devices`, only to check a `pmap` inside a `jit`."""
+        return 1
+
+    def devices(self) -> list[Any]:
+        return [SimpleNamespace(process_index=0)]
 
     def make_python_callback_from_host_send_and_recv(self, *_: object, **__: object) -> None:
         """Lowering `jax.debug.print` calls this."""
