@@ -7,8 +7,18 @@ BUILD_INPUTS := pyproject.toml $(wildcard jupyter-config/* extension/s*/* tpunb/
 KUBERNETES := .tools/kubernetes
 MINIO := .tools/minio
 TORCH := .tools/torch
+LOWEST := .tools/lowest
+SHARED := tests/emulated/shared_slice
+# For the lowest versions: the core, and what has differed from one version to another.
+LOWEST_WITHOUT_RAY := tests/fast tests/one_process/test_compile_cache.py
+LOWEST_WITH_RAY := tests/emulated/test_core.py \
+    $(SHARED)/test_feel.py::test_every_host_finds_a_compiled_program_in_the_store \
+    $(SHARED)/test_projects.py::test_hashes_are_checked \
+    $(SHARED)/test_stopping.py::test_a_second_stop_interrupts_at_once \
+    $(SHARED)/test_stopping.py::test_clearing_up_after_a_failed_cell_is_no_part_of_the_next_ones_timeout
 
 .PHONY: lab test-setup test test-fast test-compiler lint bench
+.PHONY: test-lowest-setup test-lowest test-lowest-without-ray test-lowest-with-ray
 
 lab: .venv/installed
 	$(BIN)/tpunb lab $(LAB_OPTIONS)
@@ -20,6 +30,18 @@ test: test-setup
 
 test-fast: .venv/installed-dev
 	$(BIN)/pytest tests/fast $(PYTEST_OPTIONS)
+
+test-lowest-setup: $(LOWEST)/installed $(OLDEST)/installed
+
+test-lowest: test-lowest-without-ray test-lowest-with-ray
+
+# Before 2.58, Ray has other tables of shapes, and tpunb does not use them.
+test-lowest-without-ray: test-lowest-setup
+	$(LOWEST)/bin/pytest $(LOWEST_WITHOUT_RAY) \
+	    --deselect tests/fast/hardware/test_shapes.py::test_ray_agrees_on_which_shapes_it_knows
+
+test-lowest-with-ray: test-lowest-setup
+	$(LOWEST)/bin/pytest $(LOWEST_WITH_RAY)
 
 test-compiler: .venv/installed-dev
 	$(BIN)/pip install --quiet --editable '.[tpu]'
@@ -40,9 +62,13 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Without bytecode, Ray takes four times as long to start. pip would compile it on one core.
+define compile
+	$1/bin/python -W ignore -m compileall -qq -j0 -x '/site-packages/.*/tests/' $1/lib || true
+endef
+
 define install
 	$(BIN)/pip install --quiet --no-compile --editable '.[$1]' || { echo 'Ray has wheels for Python 3.11 to 3.14. For another: rm -r .venv; make PYTHON=python3.14'; exit 1; }
-	$(BIN)/python -W ignore -m compileall -qq -j0 -x '/site-packages/.*/tests/' .venv/lib || true
+	$(call compile,.venv)
 endef
 
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/python
@@ -53,12 +79,28 @@ endef
 	$(call install,dev)
 	touch $@ .venv/installed
 
-# Clusters' environments. Without their Python, their tests are skipped by name.
-define cluster
+# An environment with that version of Python, if there is one to be had.
+define environment
 	rm -rf $(@D)
 	if command -v micromamba >/dev/null; then \
 	    micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=$1 pip; \
 	elif python$1 -V >/dev/null 2>&1; then python$1 -m venv $(@D); fi
+endef
+
+# Wheels only, so that no compiler is needed. --upgrade lowers the pip that came with Python, too.
+$(LOWEST)/installed: pyproject.toml tests/lowest-tools.txt
+	$(call environment,3.11)
+	@[ -d $(@D) ] || { echo 'The lowest versions need micromamba or python3.11.'; exit 1; }
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --resolution lowest-direct --upgrade \
+	    --only-binary :all: $(addprefix -r ,$^)
+	echo "$(CURDIR)" >$(@D)/lib/python3.11/site-packages/tpunb.pth
+	$(call compile,$(@D))
+	touch $@
+
+# Clusters' environments. Without their Python, their tests are skipped by name.
+define cluster
+	$(call environment,$1)
 	if [ -d $(@D) ]; then $(@D)/bin/python -m pip install --quiet -r $< $2 && touch $@; fi
 endef
 
