@@ -31,6 +31,9 @@ def set_up() -> None:
 
     @functools.wraps(initialize)
     def on_this_node_only(coordinator_address: str, *arguments: Any, **options: Any) -> None:
+        if BORROWED_GPUS_VARIABLE in os.environ and (given := ray.get_gpu_ids()):
+            # Ray Train has renumbered them from 0, as if this host were the whole machine.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(sorted(map(str, given)))
         options.update(
             coordinator_bind_address=coordinator_address, cluster_detection_method="deactivate"
         )
