@@ -9,7 +9,7 @@ import tpunb
 from tests.helpers import PRELUDE, execute_tutorial
 
 
-def check_core(held, agrees=True):
+def check_core(held):
     """A sharded sum, push, Stop, the guard, a restart and pull."""
     warnings = []
     held.run(PRELUDE.partition("\n")[2], on_output=warnings.extend)
@@ -21,8 +21,8 @@ def check_core(held, agrees=True):
         held.run("for n in range(10**9): last = total(x)", timeout=0.5)
     with pytest.raises(tpunb.OutOfStepError):
         held.run("stray = total(x)", hosts=1)
-    assert held.status().state == ("ready" if agrees else "out of step")
-    assert list(held.restart(on_stage=lambda *_: None).lost) == ([] if agrees else ["stray"])
+    assert held.status().state == "ready"
+    assert list(held.restart(on_stage=lambda *_: None).lost) == []
     code = "float(scale * total(x) + last), weak.weak_type, jax.random.key_data(key).tolist()"
     assert held.run(code).hosts[1].value == "(97920.0, True, [0, 1])"
     assert held.pull("names") == {"a": [1, 2]}

@@ -48,7 +48,8 @@ export class Holdings {
   private warn(): void {
     const due = new Map<string, () => string>();
     for (const card of this.cards) {
-      const { id, name, state, is_expiring, idle_left_s, store, run, limit_warning, warning } = card;
+      const { id, name, state, is_expiring, idle_left_s, store, run, limit_warning, warning } =
+        card;
       const offer = (label: string, action: string) => ({
         autoClose: false as const,
         actions: [{ label, callback: () => void this.act(id, action) }],

@@ -10,7 +10,10 @@ function downloadButton(run: string): HTMLElement {
       download(`runs/${run}/files`, `run-${run}.zip`).then(() => null),
       {
         pending: { message: `Fetching the files of run ${run}…` },
-        success: { message: () => `Fetched the files of run ${run}.`, options: { autoClose: 3000 } },
+        success: {
+          message: () => `Fetched the files of run ${run}.`,
+          options: { autoClose: 3000 },
+        },
         error: { message: (error) => String((error as Error).message) },
       },
     );

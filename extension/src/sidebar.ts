@@ -20,7 +20,11 @@ class SliceRow {
   private heatButton: HTMLElement;
   private data: SliceCard;
 
-  constructor(data: SliceCard, private holdings: Holdings, commands: Commands) {
+  constructor(
+    data: SliceCard,
+    private holdings: Holdings,
+    commands: Commands,
+  ) {
     const { id, name } = (this.data = data);
     const act = (action: string) =>
       action === "open"

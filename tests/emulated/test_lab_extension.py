@@ -2,6 +2,7 @@
 
 import re
 import sys
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -31,7 +32,7 @@ def lab(tmp_path_factory):
 def test_every_route_wants_a_token_and_a_dead_cluster_is_shown_as_such(lab):
     url = f"{lab[0]}tpunb/"
     routes = {
-        "GET": ["runs", "slices", "hibernated", "catalog", "plotly.js"],
+        "GET": ["runs", "slices", "hibernated", "catalog", "plotly.js", "runs/a/files"],
         "POST": [
             "runs/a",
             "clusters",
@@ -207,3 +208,38 @@ def test_a_run_is_watched_and_its_session_hibernated_woken_and_deleted(lab):
         asleep.get_by_role("button", name="Yes, delete").click()
         expect(asleep).to_have_count(0)
         assert cluster.saves("night") == [] and notebook.problems == []
+
+
+def test_the_sidebar_asks_before_a_loss_tells_of_one_and_brings_files_and_limits_back(lab):
+    with chromium() as browser, tpunb.connect("local") as cluster:
+        held = cluster.reserve("2x2 v5e", name="lossy", budget=40, price=2)
+        code = "open('out.txt', 'w').write('kept'); feed = {'lr': 1, 'batches': (n for n in [1])}"
+        held.start(code, keep="out.txt").wait()
+        notebook = NotebookPage(browser, *lab, "lossy.ipynb", [""])
+        notebook.command("tpunb:sidebar")
+        page = notebook.page
+        sidebar = page.locator("#tpunb-sidebar")
+        sidebar.get_by_role("button", name="Hibernate", exact=True).click()
+        expect(sidebar.get_by_role("alert")).to_contain_text("feed['batches']: cannot pickle")
+        page.screenshot(path=lab[1] / "asking.png")
+        sidebar.get_by_role("button", name="Keep the slice").click()
+        expect(sidebar.get_by_role("alert")).to_have_count(0)
+
+        held.start("pass", then="hibernate")
+        asleep = sidebar.get_by_label("Hibernated session")
+        expect(asleep).to_contain_text(re.compile("hibernated, in part.*feed\\['batches'\\]", re.S))
+        expect(sidebar.locator(".tpunb-run").first).to_contain_text("finished, but not kept")
+        expect(page.locator(".jp-toast-message", has_text="on lossy")).to_contain_text("batches")
+        with page.expect_download() as download:
+            sidebar.get_by_role("button", name="Download its files").click()
+        with zipfile.ZipFile(download.value.path()) as archive:
+            assert archive.read("out.txt") == b"kept"
+
+        expect(asleep.get_by_label("Budget")).to_have_value("40")
+        asleep.get_by_label("Budget").fill("55")
+        page.screenshot(path=lab[1] / "hibernated.png")
+        asleep.get_by_role("button", name="Wake").click()
+        expect(sidebar).to_contain_text("Woke lossy")
+        cost = cluster.attach("lossy").cost()
+        assert (cost.budget, cost.price) == (55, 2) and notebook.problems == []
+        cluster.release("lossy")

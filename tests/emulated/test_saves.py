@@ -75,7 +75,10 @@ def test_a_damaged_save_or_a_full_disk_leaves_the_variables_and_the_other_saves(
 
 
 def test_training_goes_on_bit_for_bit_after_a_hibernation_and_a_new_notebook_kernel(notebook):
-    assert "Wake it with: %tpu_slice 2x2x2 v4 --name study" in notebook.run("%tpu_hibernate").text
+    assert (
+        "Wake it with: %tpu_slice 2x2x2 v4 --name study"
+        in notebook.run("%tpu_hibernate --yes").text
+    )
     assert "it was hibernated" in notebook.fail("%tpu 1").error
     notebook.restart()
     assert "study is hibernated: " in notebook.run("%tpu_status").text
@@ -107,8 +110,9 @@ def test_stop_still_ends_one_step_while_autosaves_go_on_and_a_functions_loop_is_
     for timeout in (0.4, 0.7, 1):
         error = notebook.fail(f"%%tpu --timeout {timeout}\n{LOOP.format(10**9, 0)}").error
         assert "on hosts 0-1 after the step with step = " in error
-    cell = notebook.fail("%%tpu --timeout 3\ndef fit():\n    while True: float(total(x))\nfit()")
-    assert cell.stderr.count("the loop in fit() runs: its state is in local variables") == 1
+    fit = "def fit():\n    while True: float(total(x))\nfit()"
+    cell = notebook.fail(f"%%tpu --resume --timeout 3\n{fit}")
+    assert cell.stderr.count("is not saved while the loop in fit() runs") == 1
     notebook.run("%tpu_slice 2x2x2 v4 --autosave off")
 
 
@@ -132,9 +136,8 @@ def test_a_drain_notice_saves_and_resume_moves_to_other_nodes(notebook):
     [node, _] = [
         n for n in api.nodes() if n.labels.get("ray.io/tpu-slice-name") == slice_name.strip()
     ]
-    notebook.run("%tpu reset(); slow = True")
-    loop = LOOP.format(STEPS, "0.5 * (slow and os.path.exists('first nodes'))")
-    notebook.run("%tpu open('first nodes', 'w').close()")
+    notebook.run("%tpu reset(); first_kernel = os.getpid()")
+    loop = LOOP.format(STEPS, "0.5 * (os.getpid() == first_kernel)")
     notebook.start(f"%%tpu --resume\nprint('going', file=__import__('sys').stderr)\n{loop}\nprint(fingerprint())")  # fmt: skip
     notebook.wait_for("going")
     reason = "--reason DRAIN_NODE_REASON_PREEMPTION --reason-message test --deadline-remaining-seconds 30"
@@ -162,16 +165,16 @@ def test_from_two_hosts_to_four_and_back_and_a_resize_that_fails_keeps_the_slice
     assert notebook.run("%tpu fingerprint()[:2], float(total(jnp.round(99 * x)))").text == before
     assert len(re.findall(r"^  study (?!has cost)", notebook.run("%tpu_status").text, re.M)) == 1
 
-    notebook.run("%tpu_hibernate")
+    notebook.run("%tpu_hibernate --yes")
     said = notebook.run(f"%tpu_slice 2x2x2 v4 {WITH_NNX} --mesh data=2, model=4").text
     assert "header: it holds the value of --env TOKEN" in said
     assert notebook.run("%tpu fingerprint()[:2], float(total(jnp.round(99 * x)))").text == before
     notebook.run(f"%%tpu\nassert x.sharding.mesh.shape['model'] == 4\n{LOOP.format(STEPS + 1, 0)}")
 
 
-def test_release_ends_the_session_and_leaves_the_named_saves(notebook):
+def test_release_ends_the_session_and_leaves_the_named_saves_and_the_newest(notebook):
     assert notebook.run("%tpu_release").text.startswith("Released study. It cost nothing")
-    assert [p.name[:8] for p in notebook.store.glob("*/study/data/*")] == ["step-20@"]
+    assert re.findall(r"until (you delete it|\d\d \w+)", notebook.run("%tpu_saves --name study").text)[-1] == "you delete it"  # fmt: skip
     assert "hibernated" not in notebook.run("%tpu_status").text
 
 
@@ -210,4 +213,4 @@ print("counted all:", int(count) == step)""")
     done = tpunb_command("submit", "2x2:v5e", str(tmp_path / "train.py"), *options)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"0: True.*Starting again.*0: False.*all: True", done.stdout, re.DOTALL)
-    assert not list(tmp_path.glob("s/*/*/catalog/*"))
+    assert len(list(tmp_path.glob("s/*/*/catalog/*.json"))) == 1  # for a week

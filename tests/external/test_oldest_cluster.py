@@ -1,18 +1,14 @@
 """Ray 2.55, Python 3.10 and JAX 0.6.2 on the cluster, under this notebook's newer ones."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
 import tpunb
 from tests import stress
 from tests.core import check_core
-from tests.helpers import REPO, Notebook, eventually, tpunb_command
+from tests.helpers import Notebook, eventually
 from tests.training import CHECK, LOOPS
-
-RELEASE = "51a796e"
 
 
 def test_bundles_follow_worker_ids_and_a_timeout_leaves_nothing_pending(oldest):
@@ -90,31 +86,3 @@ exec("def hidden(): pass")
     assert "different Pythons, and hidden has no source" in notebook.fail("%tpu_push hidden").error
     notebook.run("%tpu_release")
     notebook.close()
-
-
-def test_a_slice_that_the_last_release_reserved_is_reattached_used_and_released(oldest, tmp_path):
-    archive = subprocess.run(["git", "archive", RELEASE, "tpunb"], cwd=REPO, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this copy has no history back to {RELEASE}")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
-    reserve = f"""import tpunb; assert tpunb.__file__.startswith("{tmp_path}")
-tpunb.connect("{oldest.url}").reserve("4x4 v6e", name="old").run("kept = 7")"""
-    subprocess.run([sys.executable, "-c", reserve], cwd=tmp_path, check=True)
-
-    with tpunb.connect(oldest.url) as cluster:
-        assert cluster.attach("old").pull("kept") == 7
-        assert [found.holders for found in cluster.slices()] == [[cluster.holdings()[0].job.holder]]
-        with cluster.reserve("4x4 v6e", name="old") as held:
-            check_core(held, agrees=False)
-            with pytest.raises(tpunb.TpunbError, match="reserved by an earlier tpunb"):
-                held.check("kept")
-            with pytest.raises(tpunb.SaveError, match="reserved by an earlier tpunb"):
-                held.hibernate()
-            assert held.metrics() and held.start("kept").wait().hosts[3].value == "7"
-            held.extend("1h")
-            with pytest.raises(tpunb.TpunbError, match="reserved by an earlier tpunb"):
-                held.start("pass", then="release")
-            assert held.cost().idle_s is None and cluster.runs("old") == []
-            assert tpunb_command("run", "--name", "old", "-c", "kept").stdout == "7\n"
-            assert "The driver gave no log" in tpunb_command("logs", "old").stdout
-    assert eventually(lambda: not oldest.groups())

@@ -85,7 +85,9 @@ async def round_trip(store):
 def test_every_kind_of_array_and_a_start_up_setting_come_back_from_a_folder(tmp_path):
     asyncio.run(round_trip(tmp_path))
     assert not [
-        path for path in tmp_path.rglob("*") if path.is_file() and path.parent.name != ".runs"
+        path
+        for path in tmp_path.rglob("*")
+        if path.is_file() and path.parent.name != ".runs" and path.name != "+id"
     ]
 
 
@@ -182,6 +184,6 @@ def in_minio(folder, is_isolated):
         try:
             eventually(is_up)
             asyncio.run(round_trip("s3://runs/tpunb"))
-            assert not tensorstore.KvStore.open({"driver": "s3", "bucket": "runs", "endpoint": f"http://{address}"}).result().list().result()  # fmt: skip
+            assert tensorstore.KvStore.open({"driver": "s3", "bucket": "runs", "endpoint": f"http://{address}"}).result().list().result() == [b"tpunb/+id"]  # fmt: skip
         finally:
             server.kill()

@@ -78,7 +78,8 @@ export function createCard({ act, more = () => [] }) {
       card.caveat && el("p", { class: "tpunb-finding" }, card.caveat),
       card.limit_warning && el("p", { class: "tpunb-finding" }, `It ${card.limit_warning}`),
       card.warning && el("p", { class: "tpunb-finding" }, `It ${card.warning}`),
-      card.run?.ending && el("p", { class: "tpunb-error" }, `Run ${card.run.id}: ${card.run.ending}`),
+      card.run?.ending &&
+        el("p", { class: "tpunb-error" }, `Run ${card.run.id}: ${card.run.ending}`),
       card.run?.error && el("p", { class: "tpunb-error" }, `Run ${card.run.id}: ${card.run.error}`),
       card.problem && el("p", {}, card.problem),
     ];
