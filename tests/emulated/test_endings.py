@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tpunb
-from tests.helpers import Notebook, eventually, tpunb_command
+from tests.helpers import Notebook, eventually, release_all, tpunb_command
 from tests.keeping import value
 from tpunb.clusters.emulator.target import EmulatorTarget
 
@@ -38,6 +38,12 @@ IS_RIGHT = """(
     all((np.asarray(s.data) == step * (step + 1) // 2).all() for s in w.addressable_shards)
     and w.sharding == rows and open("steps.log").read().split() == [str(n + 1) for n in range(step)]
 )"""
+
+
+@pytest.fixture(autouse=True)
+def no_slice_outlives_its_test():
+    yield
+    release_all()
 
 
 def start_training(held, **options):

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import time
 
 import pytest
 import tensorstore
@@ -124,7 +123,6 @@ def test_a_sigterm_saves_at_a_common_step_and_code_that_asks_jax_is_told(noteboo
     assert "There is a SIGTERM for host 1, so the slice stopped" in error
     step = re.search(r"after the step with step = (\d+)", notebook.run("%tpu_restart").text)[1]
     assert notebook.run("%tpu step").text == f"{step}\n"
-    time.sleep(2)  # until the new kernels catch it
     cell = notebook.run(f"%%tpu\n{asking}\nreset()\n{loop}    {term}\n    if is_near(step): break\nprint(step > 3, step)")  # fmt: skip
     assert re.fullmatch(r"True \d+\n", cell.stdout)
     notebook.run("%tpu_restart")

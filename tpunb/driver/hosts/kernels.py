@@ -25,7 +25,7 @@ from tpunb.protocol import GUARD_VARIABLE
 from tpunb.protocol import host_calls as calls
 from tpunb.protocol import host_events as events
 from tpunb.protocol import messages as m
-from tpunb.protocol.save_calls import UseCompileCache
+from tpunb.protocol.save_calls import CatchSigterm, UseCompileCache
 
 _log = logging.getLogger(__name__)
 _ANSWER_S = 5
@@ -55,6 +55,7 @@ class Kernels:
         self.settings = StartupSettings()
         self.folders_made = 0  # how often the hosts got new actors, and so new working folders
         self.starts = 0
+        self._has_store = False
         self._compile_cache: str | None = None
         self.on_scalars: Callable[[int, events.Scalars], None] = lambda *_: None
         self.step_rate: Callable[[], float | None] = lambda: None
@@ -70,7 +71,7 @@ class Kernels:
             await self.packages.install(install, self.env)
         await self.hosts.start(lambda host: {**self.env, **self.settings.of(host)}, self.on_stage)
         self.settings.accept()
-        self.cache_compiles_in(self._compile_cache)
+        self.note_store(self._has_store, self._compile_cache)
         self.guard = self.env.get(GUARD_VARIABLE, "agree")
         self.runner.reset()
         self.comm_keys.clear()
@@ -86,10 +87,14 @@ class Kernels:
         if warning := await connect_peers(self.hosts):
             self.runner.remarks.warn(warning)
 
-    def cache_compiles_in(self, folder: str | None) -> None:
-        self._compile_cache = folder
+    def note_store(self, has_store: bool, compile_cache: str | None) -> None:
+        """With a store, a kernel puts a SIGTERM off for long enough to be saved."""
+        self._has_store = has_store
+        self._compile_cache = compile_cache
         if self.hosts.actors.has_chips:
-            self.hosts.tell(UseCompileCache(folder))
+            self.hosts.tell(UseCompileCache(compile_cache))
+        if has_store:
+            self.hosts.tell(CatchSigterm())
 
     @property
     def users_env(self) -> dict[str, str]:

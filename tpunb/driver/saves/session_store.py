@@ -75,7 +75,7 @@ class SessionStore:
         self._address = address
         # The cache is never pruned, and a full disk would get the head evicted.
         has_cache = store not in ("", head_disk.STORE)
-        self._kernels.cache_compiles_in(compile_cache_folder(store) if has_cache else None)
+        self._kernels.note_store(bool(store), compile_cache_folder(store) if has_cache else None)
         return listing
 
     async def living_hosts(self) -> list[int]:

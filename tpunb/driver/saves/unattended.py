@@ -33,7 +33,7 @@ class Unattended:
         self.room = Room(kernels, keeper, notify)
         self.are_nodes_gone = False  # all of them, so that nothing is billed
         self._tasks: list[asyncio.Task[None]] = []
-        self._catching = self._noticed = 0  # the start of the kernels that these were done for
+        self._noticed = 0  # the start of the kernels that have had notice
 
     def start(self) -> None:
         watchers = (self._keep_autosaving, self._keep_listening, self._keep_measuring)
@@ -86,9 +86,6 @@ class Unattended:
                 or self._noticed == kernels.starts
             ):
                 continue
-            if self._keeper.store.name and self._catching != kernels.starts:
-                self._catching = kernels.starts
-                self._hosts.tell(calls.CatchSigterm())
             draining = await self._hosts.actors.draining()
             if leaving := sorted({*draining, *kernels.terminating}):
                 self._noticed = kernels.starts
