@@ -110,7 +110,8 @@ def test_each_ending_that_saves_is_woken_with_the_same_weights_and_files():
 
         held.save(**QUIET)
         held.release()
-        assert (held := wake()).woken is None
+        held = wake()
+        assert held.woken is None
         held.load(**QUIET)
         assert carries_on(held, rescued=False) == steps[-1] and steps == sorted(set(steps))
         held.release()

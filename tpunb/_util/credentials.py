@@ -18,7 +18,6 @@ _SECRET_VALUE = re.compile(r"://[^/\s@]+@|^(hf_|sk-|gh[pousr]_|glpat-|xox[abp]-|
 _RUN_OF_CHARACTERS = re.compile(r"[A-Za-z0-9]+")
 _WORD = re.compile(r"([A-Z]?[a-z]+|[A-Z]+){0,3}\d*([A-Za-z]\d*)?")  # bfloat16, ResNet50, v5e, 1e3
 _LONGEST_WORD = 20
-_NUMBER = re.compile(r"[-+.\de]{1,12}")
 _LOCATION = re.compile(r"[/~]|\.\.?/|\w+://[^?]*$|--")  # a path, an address or flags
 _SECRET_FILE = re.compile(
     r"\.env(\.(?!example$|sample$|template$).+)?|.+\.env|\.envrc|[._]netrc|\.git-credentials"
@@ -30,7 +29,9 @@ _ASSIGNMENTS = [
     re.compile(r"^\s*%(?:set_)?env\s+(\w+)[=\s]+(\S+)", re.MULTILINE),
 ]
 _NAMED_TEXT = re.compile(r"""(\w+)["']?\s*[=:]\s*["']([^"'\s]+)["']""")
-_ENV_FILE_LINE = re.compile(r"""^\s*(?:export\s+)?(\w+)\s*=\s*["']?([^"'\s]+)""", re.MULTILINE)
+_ENV_FILE_LINE = re.compile(
+    r"""^[ \t\ufeff]*(?:export\s+)?(\w+) *= *(?:"([^"\n]*)"|'([^'\n]*)'|(\S*))""", re.MULTILINE
+)
 
 
 class Secret(NamedTuple):
@@ -46,7 +47,7 @@ def is_secret(name: str, value: str) -> bool:
     if _SECRET_VALUE.search(value):
         return True
     if _SECRET_NAME.search(name):
-        return bool(value) and not _NUMBER.fullmatch(value) and not _is_path(value)
+        return bool(value) and not _is_path(value)
     if _LOCATION.match(value):
         return False
     parts = _RUN_OF_CHARACTERS.findall(value)
@@ -65,7 +66,7 @@ def secrets_in_code(code: str) -> list[Secret]:
 
 
 def secrets_in_env_file(text: str) -> list[Secret]:
-    return secrets_among(_ENV_FILE_LINE.findall(text))
+    return secrets_among((name, "".join(forms)) for name, *forms in _ENV_FILE_LINE.findall(text))
 
 
 def is_secret_file(path: str) -> bool:

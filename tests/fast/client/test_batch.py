@@ -10,6 +10,7 @@ import pytest
 from tpunb import TpunbError, parse_shape
 from tpunb.client.batch.submission import Submission
 from tpunb.protocol import batch
+from tpunb.protocol import messages as m
 from tpunb.protocol.messages import Install, Reserve
 
 
@@ -22,7 +23,9 @@ def pack(tmp_path):
         cells = list(map(nbformat.v4.new_code_cell, sources))
         path.write_text(text or nbformat.writes(nbformat.v4.new_notebook(cells=cells)))
         reserve = Reserve(wait_s=0, env={"BOTH": "command"})
-        submission = Submission(parse_shape("4x4 v6e"), 1, path, [], reserve, 0, remarks.append)
+        submission = Submission(
+            parse_shape("4x4 v6e"), 1, path, [], reserve, 0, remarks.append, m.Keep()
+        )
         archive = zipfile.ZipFile(io.BytesIO(submission._package("job", "name", 1 << 30)))
         return batch.Plan.model_validate_json(archive.read(batch.PLAN_FILE)), archive, remarks
 

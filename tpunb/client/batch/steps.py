@@ -48,13 +48,9 @@ _NO_OPS = [
 _LINE_MAGIC, _CELL_MAGIC = "get_ipython().run_line_magic", "get_ipython().run_cell_magic"
 
 
-def script_steps(
-    name: str, arguments: Sequence[str], is_saved: bool, source: str = ""
-) -> list[Step]:
-    """As a notebook's, the first is a prelude."""
-    code = f"__import__('runpy').run_path({name!r}, run_name='__main__');"
-    if is_saved:  # its globals must be the kernel's, since those are what a save holds
-        code = f"exec(compile(__import__('pathlib').Path({name!r}).read_bytes(), {name!r}, 'exec'))"
+def script_steps(name: str, arguments: Sequence[str], source: str) -> list[Step]:
+    """As a notebook's, the first is a prelude. Its globals are the kernel's, which a save holds."""
+    code = f"exec(compile(__import__('pathlib').Path({name!r}).read_bytes(), {name!r}, 'exec'))"
     prelude = f"__import__('sys').argv, __file__ = {[name, *arguments]!r}, {name!r}"
     run = Run(code=code, label=name, background=Background(source=source))
     return [Step(request=Run(code=prelude)), Step(request=run)]

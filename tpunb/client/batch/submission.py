@@ -96,7 +96,6 @@ class Submission:
             steps=script_steps(
                 self.file.name,
                 self.arguments,
-                self.keep.store != "",
                 self.file.read_text("utf-8-sig", "replace"),
             ),
             keep=self.keep,
