@@ -42,6 +42,8 @@ def test_a_secret_is_known_by_its_name_or_its_form(item):
         "DATA=gs://bucket-4f2a9c/train",
         "GOOGLE_APPLICATION_CREDENTIALS=/keys/sa.json",
         "EMPTY_TOKEN=",
+        "RUN=k3x9a2bq",
+        "GIT_COMMIT=3f786850e387550fdab836ed7e6dc881de23001b",
     ],
 )
 def test_an_ordinary_setting_is_no_secret(item):

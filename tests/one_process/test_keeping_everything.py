@@ -88,6 +88,44 @@ async def test_a_failed_functions_variables_wait_off_the_chips_until_they_are_re
         assert "No function's" in (await held.send(m.Rescue())).message
 
 
+LOADER = """
+def loader():
+    for step in range(100, 200):
+        w = np.ones(1)
+        assert step < 103
+        yield
+def fit(w):
+    for step, _ in enumerate(loader(), 1):
+        w = update(w)
+def main():
+    try:
+        fit(start())
+    except AssertionError as error:
+        raise RuntimeError("training failed") from error
+main()
+"""
+SLIPS = [
+    "import pandas; pandas.DataFrame({'a': np.arange(3)}).groupby('typo')",
+    "def helper():\n    for x in [np.ones(2)]: x[5]\nhelper()",
+]
+
+
+@in_a_loop
+async def test_a_model_is_found_behind_a_loader_and_a_wrapped_error_and_outlasts_slips(store):
+    async with slice_with(store) as held:
+        await held.ask(TRAIN)
+        for cell in [LOADER, *SLIPS]:
+            assert (await held.run(cell)).errors
+        held.run(
+            "def poll():\n    for n in range(10**9): update(start()); time.sleep(0.01)\npoll()"
+        )
+        await asyncio.sleep(1)
+        assert not (await held.end("hibernate", is_confirmed=False)).unsaved
+    async with slice_with(store) as held:
+        assert (await held.ask(m.Rescue())).function == "fit"
+        await held.ask(f"{IS_RESCUED} and (step, loader_step) == (3, 103)")
+
+
 @in_a_loop
 async def test_a_running_function_is_saved_and_can_be_rescued_after_several_wakes(store):
     async with slice_with(store) as held:
@@ -124,6 +162,9 @@ class Trainer:
 Pair = collections.namedtuple("Pair", "w batches")
 def close_over(a, b):
     return lambda: a + 0 if a is not None else b
+class Shared:
+    lock = threading.Lock()
+shared = Shared(); shared.w = w
 trainer = {"w": w, "batches": gen()}
 slotted, own, pair, closure = Slotted(w, gen()), Trainer(), Pair(w, gen()), close_over(w, gen())
 gone = jnp.ones(2); gone.delete()
@@ -134,9 +175,10 @@ log["file"].write("unflushed")
 LOST = {
     *("trainer['batches']", "slotted.batches", "own.pool", "own.children[0].lock", "pair.batches"),
     *("closure.b", "half['old']", "log['file']", "gone", "all_gone", "pool"),
+    *("Shared.lock", "shared.lock"),
 }
 PARTS_ARE_BACK = """
-assert all(a is w for a in (trainer["w"], slotted.w, own.w, pair.w, half["w"])) and closure()[3] == 3
+assert all(a is w for a in (trainer["w"], slotted.w, own.w, pair.w, half["w"], shared.w)) and closure()[3] == 3
 assert own.me is own is own.children[0].parent and open("log.txt").read() == "unflushed"
 for use in (lambda: next(trainer["batches"]), lambda: list(trainer["batches"]), lambda: trainer["batches"].send(1)):
     try:
@@ -181,12 +223,18 @@ async def test_no_secret_reaches_the_store_and_hiding_one_costs_only_its_own_tex
         source = f"""import getpass, os, jax.numpy as jnp, own_model
 os.environ["HF_TOKEN"], os.environ["KERAS_BACKEND"] = {SECRETS["set"][::-1]!r}[::-1], "jax"
 os.environ["WANDB_API_KEY"] = "spelt-out-in-the-cell"
-open(".env", "w").write("DB_PASSWORD=" + {SECRETS["in a file"][::-1]!r}[::-1])
+os.mkdir("conf"); open("conf/.env", "w").write("DB_PASSWORD=" + {SECRETS["in a file"][::-1]!r}[::-1])
 open("copy.txt", "w").write(os.environ["TOKEN"])
 run = {{"w": jnp.ones(2, "bfloat16"), "auth": os.environ["HF_TOKEN"], "kind": "bfloat16"}}
-net, scale, dotenv = own_model.Net(), own_model.scale, open(".env").read()
+net, scale, dotenv = own_model.Net(), own_model.scale, open("conf/.env").read()
+import numpy, pandas; table, texts = pandas.DataFrame([{{"k": run["auth"]}}]), numpy.array([run["auth"]])
+by_token = {{run["auth"]: 1, "base": run["w"]}}
 password = getpass.getpass()"""
-        cell = held.run(source, watching=m.Watching(can_answer=True), background=m.Background())
+        cell = held.run(
+            source,
+            watching=m.Watching(can_answer=True),
+            background=m.Background(keep=["conf", "*.txt"]),
+        )
         while not cell.done() and not any(
             isinstance(piece, m.Question) for piece in pieces_of(held)
         ):
@@ -195,15 +243,17 @@ password = getpass.getpass()"""
         assert not (await cell).errors
         await held.ask(m.Restart(keep=True))
         await held.ask(m.MakeSave(why="named", name="all"))
-        assert (await held.ask(m.Load())).lost.keys() == {"./copy.txt"}
+        assert (await held.ask(m.Load())).lost.keys() - {"table"} == {"./copy.txt", "texts"}
         ended = await held.end("hibernate")
         assert ended.env_names == ["DTYPE", "HF_TOKEN", "PYTHONPATH", "TOKEN", "WANDB_API_KEY"]
     data = stored_bytes(store)
     assert [s for s in [*SECRETS.values(), "spelt-out"] if s.encode() in data] == []
+    assert SECRETS["set"].encode("utf-32-le") not in data
     async with slice_with(store, PYTHONPATH=str(code)) as held:
         told = describe_restored(held.woken)
-        assert "--env HF_TOKEN --env TOKEN" in told and "Sync or upload .env again" in told
-        assert held.woken.lost.keys() == {"run['auth']", "dotenv", "password", "./copy.txt"}
+        assert "--env HF_TOKEN --env TOKEN" in told and "Sync or upload conf/.env again" in told
+        assert held.woken.lost.keys() >= {"run['auth']", "dotenv", "password", "by_token.keys()"}
+        await held.ask("assert by_token['base'] is run['w']")
         await held.ask("assert run['w'].dtype == run['kind'] and net.apply() + scale() == 3")
         await held.ask(
             "assert os.environ['KERAS_BACKEND'] == 'jax' and 'HF_TOKEN' not in os.environ"

@@ -71,6 +71,7 @@ async def round_trip(store):
         for _ in range(3):
             await held.ask(m.MakeSave(why="asked"))
         assert len((await held.ask(m.ListSaves())).saves) == 2
+        await held.end("hibernate")
     async with slice_with(store) as held:
         restored = (await held.ask(m.Load(is_wake=True))).restored
         assert (restored.lost, restored.remarks) == ({}, [])

@@ -18,6 +18,9 @@ _SECRET_VALUE = re.compile(r"://[^/\s@]+@|^(hf_|sk-|gh[pousr]_|glpat-|xox[abp]-|
 _RUN_OF_CHARACTERS = re.compile(r"[A-Za-z0-9]+")
 _WORD = re.compile(r"([A-Z]?[a-z]+|[A-Z]+){0,3}\d*([A-Za-z]\d*)?")  # bfloat16, ResNet50, v5e, 1e3
 _LONGEST_WORD = 20
+_SHORTEST_TOKEN = 16
+_HEXADECIMAL = re.compile(r"[0-9a-f-]{32,}", re.IGNORECASE)
+_LABEL_NAME = re.compile(r"(^|_)(ID|NAME|TAG|SHA|HASH|COMMIT|REVISION|VERSION)$", re.IGNORECASE)
 _LOCATION = re.compile(r"[/~]|\.\.?/|\w+://[^?]*$|--")  # a path, an address or flags
 _SECRET_FILE = re.compile(
     r"\.env(\.(?!example$|sample$|template$).+)?|.+\.env|\.envrc|[._]netrc|\.git-credentials"
@@ -48,8 +51,10 @@ def is_secret(name: str, value: str) -> bool:
         return True
     if _SECRET_NAME.search(name):
         return bool(value) and not _is_path(value)
-    if _LOCATION.match(value):
+    if len(value) < _SHORTEST_TOKEN or _LOCATION.match(value) or _LABEL_NAME.search(name):
         return False
+    if _HEXADECIMAL.fullmatch(value):
+        return True
     parts = _RUN_OF_CHARACTERS.findall(value)
     return not all(len(part) <= _LONGEST_WORD and _WORD.fullmatch(part) for part in parts)
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 from tpunb._util.hostsets import parse_hosts
 from tpunb._util.units import format_bytes, parse_duration
@@ -322,10 +322,10 @@ class Remote(Moving):
         """
         self._release("release")
 
-    def _release(self, cause: Literal["release", "release after an error"]) -> bool:
+    def _release(self, cause: m.Release) -> bool:
         """Returns whether Ray had to end it, since its driver did not."""
         self._is_releasing = True
-        if not self._control.ended:
+        while not self._control.ended:
             # The driver answers by ending, which raises.
             try:
                 self._control.ask(m.End(cause=cause), ANSWER_S)
@@ -333,9 +333,18 @@ class Remote(Moving):
                 self._check_still_mine()
             except TpunbError:
                 pass
+            if cause == "release" or not self._is_making_last_save():
+                break
         had_to_be_stopped = not self._control.ended
         self._see_chips_free()
         return had_to_be_stopped
+
+    def _is_making_last_save(self) -> bool:
+        """As at a limit, which the end of a `with` block must not cut short."""
+        with contextlib.suppress(TpunbError):
+            status = self._control.ask(m.GetStatus(), ANSWER_S)
+            return isinstance(status, m.Status) and status.state in ("saving", "ending")
+        return False
 
     def _see_chips_free(self) -> None:
         api = self._target.api()

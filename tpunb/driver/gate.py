@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from tpunb.driver.state import Action, Answer, Event, State, StateMachine
 from tpunb.errors import HostLostError, TpunbError
 
 T = TypeVar("T")
+_QUIET_S = 2  # a copy of the variables is mostly over before it is worth a word
 _log = logging.getLogger(__name__)
 _USUAL = (State.READY, State.RUNNING, State.CALLBACK)
 
@@ -57,11 +59,15 @@ class Gate(StateMachine):
     async def admit(self, action: Action, on_wait: Callable[[State], None] | None = None) -> None:
         """First come, first served, but a restart goes first. Begin before the next await."""
         ticket, told = _Ticket(action), None
+        quiet_until = time.monotonic() + _QUIET_S
         self._queue.append(ticket)
         self._queue.sort(key=lambda waiting: waiting.action is not Action.RESTART)
         try:
             while self.check(action) is Answer.WAIT or self._is_behind(ticket):
                 answer, state = self.answer(action)
+                if state is State.STORING and (quiet_s := quiet_until - time.monotonic()) > 0:
+                    await asyncio.wait([self._next_change()], timeout=quiet_s + 0.01)
+                    continue
                 if on_wait and answer is Answer.WAIT and state != told:
                     on_wait(told := state)
                 await self.changed()

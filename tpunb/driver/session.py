@@ -92,7 +92,7 @@ class Session:
         self._upkeep = Upkeep(kernels, self._saves, lease, self.meter, self.ending, self._notify)
         self.runs = RunBook(kernels, name, lambda: store.runs_folder, self.journal.publish)
         self.runs.job_id = job_id
-        self._after_run = AfterRun(self.ending, store, self.runs, self._notify)
+        self._after_run = AfterRun(self.ending, store, self.runs, kernels.secrets.all, self._notify)
         self.offers_rescues = True  # a batch job has nobody to take one up
         self.keeper.after_save = self.runs.store_now
         self._side_requests = SideRequests(self.kernels, self._upkeep.note_activity, self._notify)

@@ -110,7 +110,7 @@ class StoppedIn(Record):
 
     function: str
     names: list[str]
-    has_arrays: bool
+    stake: int  # 0 with no arrays, 1 with NumPy's, 2 with JAX's in a library that failed, or else 3
 
 
 class CellBegan(Record):

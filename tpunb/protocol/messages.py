@@ -175,11 +175,14 @@ class Restart(Message):
     keep: bool
 
 
+Release = Literal["release", "release when done", "release after an error"]
+
+
 class End(Message):
     """If the slice then goes, the Ended event is the answer."""
 
     type: Literal["end"] = "end"
-    cause: Literal["release", "release after an error", "hibernate", "resize"]
+    cause: Release | Literal["hibernate", "resize"]
     is_confirmed: bool = True  # that what cannot be saved may go
 
 

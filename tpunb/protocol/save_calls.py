@@ -190,11 +190,12 @@ class ListMatches(StoreCall[bytes | None]):
     compare: bool
 
 
-class KeepFiles(StoreCall[None]):
-    """Writes files of the latest such listing to the store, by the names that they get there."""
+class KeepFiles(StoreCall[list[str]]):
+    """Writes files of the latest such listing to the store. Answers with those that are secret."""
 
     folder: str
-    pieces: dict[str, int]
+    pieces: dict[str, int]  # by the names that they get there
+    secrets: Sequence[Secret]
 
 
 # A function whose loop was stopped.
@@ -300,6 +301,10 @@ class OfferCapture(Call[tuple[Written, int]]):
 class EndOffer(Call[None]):
     in_order = True
     key: str = field(repr=False)
+
+
+class DropRunningFunction(Call[None]):
+    """From the capture, so that the stopped function's variables that wait are written instead."""
 
 
 class DropCapture(Call[None]):

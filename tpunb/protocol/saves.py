@@ -76,6 +76,7 @@ class Save(BaseModel):
     checksums: dict[str, str] = {}  # by file; arrays carry their own
     stopped: Save | None = None  # its id is that of the save which has its data, and a suffix
     function: str = ""  # of such a record
+    stake: int = 0  # of such a record, as in StoppedIn
     variables_from: str | None = None  # after a lost host, a save has only files of its own
 
     # Its place among the session's saves.

@@ -33,7 +33,10 @@ def answer(query: RunsQuery) -> RunsAnswer:
     buckets = [session_folder(b, owner, "") for owner in query.owners if (b := bucket_store())]
     found, by_id = RunsAnswer(), dict[str, RunRecord]()
     # The head's copy is first, and never the older one.
-    for address in dict.fromkeys([*map(head_folder, query.owners), *query.stores, *buckets]):
+    given = [own.rstrip("/") for own in [*map(head_folder, query.owners), *query.stores, *buckets]]
+    # In a bucket, records can also lie behind a second slash, which some stores refuse to list.
+    doubled = [f"{address}/" for address in given if "://" in address]
+    for address in dict.fromkeys([*given, *doubled]):
         if "://" in address and not importlib.util.find_spec("tensorstore"):
             sys.exit(LACKS_TENSORSTORE)
         try:
@@ -42,7 +45,8 @@ def answer(query: RunsQuery) -> RunsAnswer:
             elif data := RunArchive(address).series(query.series_of):
                 return RunsAnswer(series=base64.b64encode(data).decode())
         except (TpunbError, OSError) as error:
-            found.problems.append(f"{address} cannot be read: {error}")
+            if address in given:
+                found.problems.append(f"{address} cannot be read: {error}")
     found.records = list(by_id.values())
     return found
 

@@ -400,3 +400,23 @@ def test_whatever_two_clients_and_a_failing_store_do_what_is_called_saved_comes_
     for seed in range(25):
         print("seed", seed)
         run_in_virtual_time(play(seed, str(tmp_path / str(seed))))
+
+
+@pytest.mark.parametrize("cause", ["release when done", "release after an error"])
+def test_the_end_of_a_with_block_lets_a_limit_finish_its_save(cause, tmp_path):
+    @with_a_store
+    async def test(held):
+        await held.run("set w")
+        held.session.ending.begin(Cause.LIMIT, "its time ran out")
+        ended = await held.end(cause)
+        assert ended.is_saved and not ended.is_released and "w" in ended.save.variables
+
+    test(tmp_path)
+
+
+@with_a_store
+async def test_a_file_that_appears_after_the_last_save_is_saved_too(held):
+    await held.run("set w")
+    await save(held)
+    (held.machines[1].workspace.work / "late").write_text("from a subprocess")
+    assert (await held.end("hibernate")).save.files == 1

@@ -42,7 +42,7 @@ class Saving(Remote):
         if raised[0]:
             self._release("release after an error")
         else:
-            self.release()
+            self._release_session("release when done")
 
     def save(self, name: str | None = None, *, on_stage: OnStage | None = None) -> Save:
         """Writes the variables, working folder, packages and settings to the slice's store.
@@ -234,8 +234,11 @@ class Saving(Remote):
         Example:
             tpu_slice.release()
         """
+        self._release_session("release")
+
+    def _release_session(self, cause: m.Release) -> None:
         had_ended = self.has_ended
-        had_to_be_stopped = self._release("release")
+        had_to_be_stopped = self._release(cause)
         if had_ended or not (record := self._session()):
             return
         ended = self.ending

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from tpunb._util.credentials import Secret
 from tpunb._util.hostsets import name_hosts
 from tpunb._util.units import plural
 from tpunb.driver.ending.ending import Ending
@@ -23,11 +24,17 @@ _STAYS = "The slice stays until its idle limit."
 
 class AfterRun:
     def __init__(
-        self, ending: Ending, store: SessionStore, runs: RunBook, notify: Callable[[str], None]
+        self,
+        ending: Ending,
+        store: SessionStore,
+        runs: RunBook,
+        secrets: Callable[[], Sequence[Secret]],
+        notify: Callable[[str], None],
     ) -> None:
         self._ending = ending
         self._store = store
         self._runs = runs
+        self._secrets = secrets
         self._notify = notify
         self._then: asyncio.Task[None] | None = None
 
@@ -59,7 +66,9 @@ class AfterRun:
     async def _keep(self, pattern: str, recording: Recording, say: Callable[[str], None]) -> str:
         """Returns what went wrong, if the hosts may hold files that the store lacks."""
         try:
-            count, gone = await keep_files(self._store, pattern, f"kept/{recording.id}", GIVE_UP_S)
+            count, secret, gone = await keep_files(
+                self._store, pattern, f"kept/{recording.id}", self._secrets(), GIVE_UP_S
+            )
         except TpunbError as error:
             say(failure := f"{pattern} was not kept. {str(error).splitlines()[0]}")
             is_unwritten = isinstance(error, NothingToKeep) and recording.outcome != "finished"
@@ -67,6 +76,8 @@ class AfterRun:
         recording.kept_files = f"{self._store.shown_folder}/kept/{recording.id}"
         missing = f" Those of {name_hosts(gone)} went with it." if gone else ""
         say(f"Kept {plural(count, 'file')} of {pattern} in {recording.kept_files}.{missing}")
+        if secret:
+            say(f"Secrets are never stored, so it lacks {', '.join(secret)}.")
         return ""
 
     async def _end_after(self, recording: Recording, is_busy: Callable[[], bool]) -> None:

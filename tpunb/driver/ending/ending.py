@@ -26,6 +26,7 @@ _log = logging.getLogger(__name__)
 _BOOKMARK_S = 20
 _ASKED_FOR = {
     "release": (Cause.RELEASE, "it was released"),
+    "release when done": (Cause.THEN_RELEASE, "it was released"),
     "release after an error": (Cause.RELEASE_AFTER_ERROR, "it was released"),
     "hibernate": (Cause.HIBERNATE, ""),
     "resize": (Cause.RESIZE, ""),

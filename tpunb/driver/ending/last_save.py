@@ -101,14 +101,14 @@ class LastSave:
             await self._await_cell()
         if rule.running_cell is RunningCell.PAUSED and runner.cell and runner.cell.is_stalled:
             await self._restarter.end_running_cell("The slice hibernates.", gently=True)
-        if keeper.has_changed or runner.cell or not keeper.latest:
+        if runner.cell or not await keeper.is_all_saved():
             is_hung = rule.running_cell is RunningCell.LEFT or State.STUCK in self._kernels.gate
             await keeper.save(rule.saves, None, self._kernels.on_stage, True, is_hung)
-        else:
-            await keeper.check_head()
         head = keeper.lineage.head
-        is_own = head and head.writer == keeper.lineage.writer and head is keeper.latest
-        return Outcome(head, lost=losses_of(head) if head and is_own else {})
+        if not head or head.writer != keeper.lineage.writer:
+            return Outcome(head)
+        is_current = head is keeper.latest or head.variables_from
+        return Outcome(head, lost=losses_of(head) if is_current else {})
 
     async def _await_cell(self) -> None:
         deadline = time.monotonic() + _RUNNING_CELL_S

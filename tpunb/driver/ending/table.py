@@ -13,13 +13,13 @@ class Cause(Enum):
 
     LOST_HOST = "Notice of a lost host"
     IDLE = "The idle limit"
-    THEN_RELEASE = "`--then release`, or a job that finishes"
+    THEN_RELEASE = "`--then release`, a job or a `with` block"
     THEN_HIBERNATE = "`--then hibernate`"
     RESIZE = "`%tpu_resize`"
     HIBERNATE = "`%tpu_hibernate`"
+    RELEASE_AFTER_ERROR = "`--then release`, a job or a `with` block, after an error"
     LIMIT = "`--budget` or `--max-time`"
     SIGTERM = "SIGTERM to the driver, as when Ray stops its job"
-    RELEASE_AFTER_ERROR = "`--then release`, a job or a `with` block, after an error"
     RELEASE = "`%tpu_release`"
 
     def outranks(self, other: Cause) -> bool:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from tpunb._util.credentials import Secret
 from tpunb.driver.saves.session_store import SessionStore
 from tpunb.errors import TpunbError
 from tpunb.protocol.fetching import choose_files
@@ -13,19 +16,20 @@ class NothingToKeep(TpunbError):
 
 
 async def keep_files(
-    store: SessionStore, pattern: str, place: str, wait_s: float
-) -> tuple[int, set[int]]:
-    """Returns how many there were, and the hosts that are gone."""
+    store: SessionStore, pattern: str, place: str, secrets: Sequence[Secret], wait_s: float
+) -> tuple[int, list[str], set[int]]:
+    """Returns how many were kept, those left out as secret, and the hosts that are gone."""
     folder, hosts = f"{store.need('--keep')}/{place}", store.hosts
     if not (living := await store.living_hosts()):
         raise NothingToKeep("Every host is gone.")
     await store.check(living)
     listings = await hosts.ask(ListMatches(pattern, len(living) > 1), living, wait_s)
     wanted = choose_files(pattern, dict(zip(living, listings, strict=True)), NothingToKeep)
-    await hosts.ask(
-        lambda n: KeepFiles(folder, {f.name: f.piece for f in wanted if f.host == n}),
+    answers = await hosts.ask(
+        lambda n: KeepFiles(folder, {f.name: f.piece for f in wanted if f.host == n}, secrets),
         living,
         wait_s,
     )
     await store.check(living)
-    return len(wanted), set(range(len(hosts.by_index))) - set(living)
+    secret = sorted(name for own in answers for name in own)
+    return len(wanted) - len(secret), secret, set(range(len(hosts.by_index))) - set(living)

@@ -14,11 +14,11 @@ from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.pool import OnStage
 from tpunb.driver.hosts.snapshot import settle
 from tpunb.driver.lockstep.pausing import LoopInFunction, Pausing
-from tpunb.driver.saves.stopped_function import function_of
 from tpunb.driver.state import Action, Event
 from tpunb.errors import TpunbError
 from tpunb.protocol import save_calls as calls
 from tpunb.protocol.host_calls import SurveyVariables
+from tpunb.protocol.host_events import StoppedIn
 
 _log = logging.getLogger(__name__)
 _RETRY_S = 1
@@ -43,7 +43,8 @@ class Capturing:
         self._keeping_still = contextlib.ExitStack()
         self.still_paused: Pausing | None = None
         self.step = ""
-        self.function = ""  # that the cell is in, if its variables were copied too
+        # By host: the function that the cell is in, whose variables were copied too.
+        self.function: dict[int, StoppedIn] = {}
 
     async def capture(self, is_last: bool, is_run_again: bool, is_hung: bool) -> None:
         """Between cells, or between two steps of one. With `is_last`, nothing goes on afterwards.
@@ -108,9 +109,10 @@ class Capturing:
     async def _copy(self, survey: SurveyVariables) -> None:
         self._on_stage("Copying the variables", "")
         kernels, is_save = self._kernels, self._only is None
-        self.function = ""
+        self.function = {}
         if is_save and self._runner.busy:
-            self.function = function_of(await self._hosts.ask(calls.FindStopped()))
+            reports = await self._hosts.ask(calls.FindStopped())
+            self.function = {host: own for host, own in enumerate(reports) if own}
         secrets = kernels.secrets.all() if is_save else []
         await self._hosts.ask(
             calls.CaptureVariables(

@@ -15,11 +15,12 @@ from tpunb.driver.lockstep.pausing import LoopInFunction, Pausing
 from tpunb.driver.saves import copying, records
 from tpunb.driver.saves.capturing import Capturing
 from tpunb.driver.saves.session_store import SessionStore
-from tpunb.driver.saves.stopped_function import StoppedFunction
+from tpunb.driver.saves.stopped_function import StoppedFunction, describe_function
 from tpunb.driver.saves.writing import Writing
 from tpunb.errors import HostLostError, SaveError, TpunbError
 from tpunb.protocol import messages as m
 from tpunb.protocol import save_calls as calls
+from tpunb.protocol.host_events import StoppedIn
 from tpunb.protocol.saves import Bookmark, Listing, Save, Why, holder_of, new_save_name
 from tpunb.store import retention
 from tpunb.store.lineage import WAITING, Lineage
@@ -159,11 +160,24 @@ class Keeper:
                 self._hosts.tell(calls.DropFiles(), living)
             await self._after_commit()
 
-    async def check_head(self) -> None:
-        """Before a slice goes on the strength of an earlier save. Makes one if that is gone."""
+    async def is_all_saved(self) -> bool:
+        """Before a slice goes on the strength of an earlier save.
+
+        That may have been deleted, or a subprocess may have written files since.
+        """
         self.forget_deleted(await self.store.listing())
-        if self.has_changed:
-            await self.save("hibernate", is_last=True)
+        if self.has_changed or not self.latest:
+            return False
+        async with self._one_at_a_time:
+            draft = self._draft("hibernate", time.time())
+            writing = Writing(self.store, self.lineage, range(draft.hosts))
+            try:
+                await self._hosts.ask(calls.CaptureFiles(self._kernels.secrets.all()))
+                await writing.add_files(draft)
+            finally:
+                self._hosts.tell(calls.DropFiles())
+        is_same = draft.left_out.keys() <= self.latest.left_out.keys() if self.latest else False
+        return is_same and not (writing.has_new_files or self.has_changed)
 
     def let_loop_go(self, then_stop: bool) -> None:
         paused, self._paused = self._paused, None
@@ -218,19 +232,29 @@ class Keeper:
         save.left_out |= self.stopped.unsaved
         save.stopped = self.stopped.for_a_save
         if capturing.function:
-            own = await self._hosts.ask(calls.DescribeCapture(of_function=True))
-            save.stopped = records.with_variables(
-                records.describe_slice(self._kernels), own, save.step
-            )
-            save.stopped.function = capturing.function
+            await self._add_running_function(save, capturing.function)
+        is_empty = not (name or save.variables or save.left_out)
         writing = Writing(self.store, self.lineage, range(save.hosts))
         await writing.add_files(save)
-        if not (name or save.variables or save.left_out or (save.stopped and not save.stopped.id)):
-            if not writing.has_new_files:
+        if is_empty and not (save.stopped and not save.stopped.id):
+            if not (writing.has_new_files or save.left_out):
                 return None
             self._lean_on_earlier(save)
         await writing.write(save, name, self.bookmark())
         return save
+
+    async def _add_running_function(self, save: Save, reports: dict[int, StoppedIn]) -> None:
+        """A save has one function's variables: those that would wait if the loop stopped now."""
+        running = describe_function(self._kernels, reports.values())
+        own = await self._hosts.ask(calls.DescribeCapture(of_function=True))
+        running = records.with_variables(running, own, save.step)
+        if not save.stopped or self.stopped.replaces_waiting(reports):
+            save.stopped = running
+            return
+        await self._hosts.ask(calls.DropRunningFunction())
+        if running.stake:
+            why = f"those of {save.stopped.function}() wait for %tpu_rescue"
+            save.left_out |= {f"the variables of {running.function}()": why}
 
     def _lean_on_earlier(self, save: Save) -> None:
         """For a save with no variables, so that a wake brings those of the last that had any."""

@@ -45,7 +45,7 @@ class SessionStore:
         """The head has its own copy of each run already."""
         if self.name in (None, head_disk.STORE):
             return None
-        return session_folder(self._address, self.owner, "")
+        return session_folder(self._address, self.owner, "").rstrip("/")
 
     def room(self) -> float | None:
         """The bytes that it can still take, if that is known."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from tpunb.driver.hosts.kernels import Kernels
 from tpunb.driver.hosts.snapshot import settle
@@ -22,10 +22,16 @@ from tpunb.protocol.reports import describe_rescue
 from tpunb.protocol.saves import Save
 
 _ANSWER_S = 5
+_COPIES = "These are copies, which share no object with your other variables."
 
 
-def function_of(reports: Iterable[StoppedIn | None]) -> str:
-    return next((report.function for report in reports if report), "")
+def stake_of(reports: Iterable[StoppedIn]) -> int:
+    return max(report.stake for report in reports)
+
+
+def describe_function(kernels: Kernels, reports: Collection[StoppedIn]) -> Save:
+    known = {"function": next(iter(reports)).function, "stake": stake_of(reports)}
+    return describe_slice(kernels).model_copy(update=known)
 
 
 class StoppedFunction:
@@ -35,7 +41,6 @@ class StoppedFunction:
         self._store = store
         # With an id, they are in that save. Without one, they are in the hosts' memory.
         self.waiting: Save | None = None
-        self._has_arrays = False
         self._names: list[str] = []  # as the frames had them
         self._live_until = 0  # the number of the first cell that frees the frames
         self._has_copy = False
@@ -57,7 +62,7 @@ class StoppedFunction:
     def after_cell(self, reports: Mapping[int, StoppedIn]) -> str | None:
         """Starts to set them aside, and returns what to tell the user."""
         gate = self._kernels.gate
-        if State.HOST_LOST in gate or State.STUCK in gate or not self._replaces_waiting(reports):
+        if State.HOST_LOST in gate or State.STUCK in gate or not self.replaces_waiting(reports):
             return None
         self._note(reports)
         gate.apply(Event.STORE_BEGAN)  # at once, since a queued cell would free the frames
@@ -75,7 +80,7 @@ class StoppedFunction:
         if keep and self._kernels.runner.busy and State.HOST_LOST not in self._kernels.gate:
             answers = await self._hosts.try_ask(calls.FindStopped(), wait_s=_ANSWER_S)
             reports = {n: own for n, own in enumerate(answers) if isinstance(own, StoppedIn)}
-            if self._replaces_waiting(reports):
+            if self.replaces_waiting(reports):
                 self._note(reports)
                 await self._set_aside()
 
@@ -88,7 +93,6 @@ class StoppedFunction:
         """Those of a save that was loaded. What waits already is newer."""
         if stored and (not self.waiting or self.waiting.id):
             self.waiting = stored
-            self._has_arrays = True
 
     async def rescue(self, request: m.Rescue) -> m.Restored:
         """Call it in a cell's turn."""
@@ -113,6 +117,8 @@ class StoppedFunction:
         else:
             loading = self._load(waiting, request)
             restored = await self._kernels.gate.attempt(Action.TRANSFER, loading)
+            if not waiting.id:
+                restored.remarks = [*restored.remarks, _COPIES]
         restored.function = waiting.function
         self._forget(waiting, restored.kept)
         numbers = await self._hosts.ask(calls.DescribeNumbers(restored.kept))
@@ -148,20 +154,19 @@ class StoppedFunction:
         self.waiting = waiting.model_copy(update=left) if left["variables"] else None
         self._hosts.tell(calls.ForgetStopped(rescued if self.waiting else None))
 
-    def _replaces_waiting(self, reports: Mapping[int, StoppedIn]) -> bool:
+    def replaces_waiting(self, reports: Mapping[int, StoppedIn]) -> bool:
         """A slip in a small helper, or on a few hosts, must not cost a model that waits."""
         if not (reports and self.waiting):
             return bool(reports)
-        has_arrays = any(report.has_arrays for report in reports.values())
-        return len(reports) == len(self._hosts.by_index) and (has_arrays or not self._has_arrays)
+        is_everywhere = len(reports) == len(self._hosts.by_index)
+        return is_everywhere and stake_of(reports.values()) >= self.waiting.stake
 
     def _note(self, reports: Mapping[int, StoppedIn]) -> None:
         self._names = list(dict.fromkeys(name for own in reports.values() for name in own.names))
-        self._has_arrays = any(report.has_arrays for report in reports.values())
         self._has_copy = False
         self._live_until = self._kernels.runner.next_number
-        known = {"function": function_of(reports.values()), "variables": self._names}
-        self.waiting = describe_slice(self._kernels).model_copy(update=known)
+        self.waiting = describe_function(self._kernels, reports.values())
+        self.waiting.variables = self._names
 
     async def _set_aside(self) -> None:
         kernels = self._kernels

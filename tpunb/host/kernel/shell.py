@@ -24,6 +24,7 @@ class HostShell(ZMQInteractiveShell):
     compile: CellCompiler
     interrupts: Interrupts
     last_traceback: Any = None  # it holds the frames' arrays, so only until the next cell
+    last_error: BaseException | None = None  # that ended the cell, for as long
     post_mortem: Any = None
     is_in_cell = False
     _error: Raised | None = None
@@ -44,6 +45,7 @@ class HostShell(ZMQInteractiveShell):
     def begin_cell(self, label: str, first_line: int, xmode: str | None) -> None:
         has_raised = self.last_traceback is not None
         self._error = self.last_traceback = self.post_mortem = self.last_execution_result = None
+        self.last_error = None
         if has_raised:
             self._free_frames()
         self._notebooks_xmode = xmode
@@ -89,7 +91,7 @@ class HostShell(ZMQInteractiveShell):
         else:
             with contextlib.suppress(KeyboardInterrupt), self.interrupts:
                 self._error = self._latest_error = self._describe(error, traceback)
-                self.last_traceback = traceback
+                self.last_error, self.last_traceback = error, traceback
 
     def print_traceback(self, error: BaseException) -> None:
         raised = self._describe(error, error.__traceback__)

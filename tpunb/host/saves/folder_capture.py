@@ -9,9 +9,9 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tpunb._util import credentials
 from tpunb._util.credentials import Secret
 from tpunb._util.units import format_bytes
+from tpunb.host.saves.file_secrets import FileSecrets
 from tpunb.host.workspace import Workspace
 from tpunb.protocol.save_calls import MOST_FILE_BYTES, MOST_FILES, FileEntry, FolderListing
 
@@ -34,28 +34,10 @@ def walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
                 yield path.relative_to(root).as_posix(), path.lstat()
 
 
-def env_file_secrets(workspace: Workspace) -> list[Secret]:
-    """What a `.env` holds may have been read into variables."""
-    synced = [name for state in workspace.synced().values() for name in state.get("digests", ())]
-    found = []
-    for name in filter(credentials.is_secret_file, {*synced, *os.listdir(workspace.work)}):
-        with contextlib.suppress(OSError):
-            text = (workspace.work / name).read_text(errors="replace")
-            found += credentials.secrets_in_env_file(text)
-    return found
-
-
 class FolderCapture:
     def __init__(self, workspace: Workspace, secrets: Sequence[Secret], earlier: Digests) -> None:
         self._root = workspace.work
-        self._secrets = [
-            (name, os.fsencode(value))
-            for name, value in sorted({*secrets, *env_file_secrets(workspace)})
-            if len(value) >= credentials.SHORTEST
-        ]
-        self._key_files = {
-            Path(path).resolve() for path in credentials.key_files(os.environ.items())
-        }
+        self._secrets = FileSecrets(workspace, secrets)
         self._synced = {
             name: digest[:-1]  # its last character tells whether the file is executable
             for state in workspace.synced().values()
@@ -108,9 +90,7 @@ class FolderCapture:
             elif stat.S_ISDIR(status.st_mode):
                 if not os.listdir(self._root / path):
                     self.listing.entries[path] = FileEntry("folder")
-            elif is_file and (
-                credentials.is_secret_file(path) or self._root / path in self._key_files
-            ):
+            elif is_file and self._secrets.is_secret_file(self._root / path):
                 self.listing.secret_files.append(path)
             elif is_file:
                 files.append((status.st_size, path, status))
@@ -131,7 +111,7 @@ class FolderCapture:
                     self._copies[path] = (self._root / path).read_bytes()
 
     def _stamp(self, status: os.stat_result) -> tuple[object, ...]:
-        return status.st_ino, status.st_size, status.st_ctime_ns, *self._secrets
+        return status.st_ino, status.st_size, status.st_ctime_ns, *self._secrets.values
 
     def _digest(self, path: str, status: os.stat_result) -> tuple[str, str | None]:
         stamp = self._stamp(status)
@@ -139,14 +119,14 @@ class FolderCapture:
         return self.digests[stamp]
 
     def _scan(self, path: str) -> tuple[str, str | None]:
-        digest, previous, secret = hashlib.sha256(), b"", None
-        overlap = max((len(value) for _, value in self._secrets), default=1)
-        for block in self._read(path, _BLOCK_BYTES):
-            digest.update(block)
-            for name, value in self._secrets:
-                if value in block or value in previous[-overlap:] + block[:overlap]:
-                    secret = name
-            previous = block
+        digest = hashlib.sha256()
+
+        def blocks() -> Iterator[bytes]:
+            for block in self._read(path, _BLOCK_BYTES):
+                digest.update(block)
+                yield block
+
+        secret = self._secrets.name_in(blocks())
         return digest.hexdigest(), secret
 
     def _read(self, path: str, block_bytes: int) -> Iterator[bytes]:

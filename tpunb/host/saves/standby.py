@@ -25,7 +25,7 @@ _LAUNCH = f"import sys; del sys.path[0]; from {__name__} import serve; serve(int
 
 def store_services(workspace: Workspace) -> list[object]:
     """What answers each StoreCall, here and in a kernel."""
-    return [StoreCalls(), WorkingFolder(workspace), KeptFiles()]
+    return [StoreCalls(), WorkingFolder(workspace), KeptFiles(workspace)]
 
 
 class Standby(Caller):

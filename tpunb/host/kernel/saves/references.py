@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import marshal
 import os
+import pickle
+import re
 import types
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -73,6 +75,11 @@ class Referring(Plain):
                 return "env", (credentials.ANSWER, _mark(credentials.ANSWER, item), ["", ""])
         elif kind is bytearray and any(value in item for _, value in self._encoded):
             return "bytearray", bytes(item)
+        elif kind is pickle.PickleBuffer:  # such as a table's column of texts
+            self._refuse_secrets(item.raw(), os.fsencode)
+        elif kind is np.ndarray and item.dtype.kind in "SUV":
+            self._refuse_secrets(item.tobytes(), os.fsencode)
+            self._refuse_secrets(item.tobytes(), lambda text: np.array(text).tobytes())
         elif kind is types.CodeType:
             return "code", (marshal.dumps(item), library_of(item.co_filename) == "jax")
         elif kind is NamedSharding and _is_simple(item.spec):
@@ -86,6 +93,11 @@ class Referring(Plain):
         elif kind is list and item and isinstance(item[0], jax.Device) and item == jax.devices():
             return "devices", None
         return None
+
+    def _refuse_secrets(self, data: bytes | memoryview, encode: Callable[[str], bytes]) -> None:
+        for name, value in self._hidden:
+            if name != FOLDER_VARIABLE and re.search(re.escape(encode(value)), data):
+                raise SaveError(f"it holds the value of {name}, which is a secret")
 
 
 class Resolving(Plain):

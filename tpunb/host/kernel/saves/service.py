@@ -16,7 +16,7 @@ from tpunb.host.kernel.reload.reloader import Reloader
 from tpunb.host.kernel.saves.stopped_function import StoppedFunction
 from tpunb.host.kernel.shell import HostShell
 from tpunb.host.kernel.snapshot.variables import VariableSnapshot
-from tpunb.host.saves.folder_capture import env_file_secrets
+from tpunb.host.saves.file_secrets import env_file_secrets
 from tpunb.host.workspace import Workspace
 from tpunb.protocol import save_calls as calls
 from tpunb.protocol.host_calls import SurveyVariables
@@ -95,6 +95,9 @@ class Saves:
     def end_offer(self, call: calls.EndOffer) -> None:
         if files := self._offers.pop(call.key, None):
             threading.Thread(target=files.close, name="tpunb-copy", daemon=True).start()
+
+    def drop_running_function(self, call: calls.DropRunningFunction) -> None:
+        del self._captured[1:]
 
     def drop_capture(self, call: calls.DropCapture) -> None:
         self._captured = []

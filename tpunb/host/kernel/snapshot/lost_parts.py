@@ -27,6 +27,7 @@ _ATOMS = (
     *(types.GeneratorType, types.CoroutineType, io.IOBase),
 )
 _DEEPEST = 50
+_MOST_LOOKED_AT = 20_000
 _LONGEST_LABEL = 60
 _LONGEST_REASON = 120
 
@@ -89,12 +90,17 @@ class LostParts:
         return holds_array(value, self.markers)
 
 
-def holds_array(value: Any, skipped: Iterable[int] = (), most_parts: int | None = None) -> bool:
+def holds_array(
+    value: Any,
+    skipped: Iterable[int] = (),
+    most_parts: int | None = None,
+    counts_numpy: bool = True,
+) -> bool:
     """With `most_parts`, it looks at only so many of each container's, which keeps it quick."""
     waiting, seen = deque([value]), dict.fromkeys(skipped)
-    while waiting:
+    while waiting and not (most_parts and len(seen) > _MOST_LOOKED_AT):
         if id(item := waiting.popleft()) not in seen:
-            if issubclass(type(item), np.ndarray) or isinstance(item, jax.Array):
+            if isinstance(item, jax.Array) or (counts_numpy and issubclass(type(item), np.ndarray)):
                 return True
             seen[id(item)] = item  # or its id could be used again
             waiting.extend(part for _, part in itertools.islice(_parts_of(item), most_parts))
@@ -128,7 +134,18 @@ def _flush(value: Any) -> None:
                 value.flush()
 
 
+def _is_cells_class(value: Any) -> bool:
+    """It is pickled with its attributes, where any other class is only named."""
+    return issubclass(type(value), type) and vars(value).get("__module__") == "__main__"
+
+
+def _is_plain_name(name: str) -> bool:
+    return not name.startswith(("__", "_abc_"))
+
+
 def _is_users(value: Any) -> bool:
+    if _is_cells_class(value):
+        return True
     if type(value).__module__ in ("builtins", "collections") or type(value) in _CONTAINERS:
         return isinstance(value, (*_CONTAINERS, types.FunctionType, types.MethodType))
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
@@ -137,6 +154,8 @@ def _is_users(value: Any) -> bool:
 
 def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
     """What it holds, each with the text that leads there. It runs no code of the value's."""
+    if _is_cells_class(value):
+        yield from ((f".{n}", part) for n, part in vars(value).items() if _is_plain_name(n))
     if issubclass(type(value), (*_ATOMS, np.ndarray)) or isinstance(value, jax.Array):
         return
     if isinstance(value, dict):
@@ -144,6 +163,8 @@ def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
             for key, part in list(dict.items(value)):
                 label = repr(key) if isinstance(key, str | int) else "…"
                 yield f"[{label[:_LONGEST_LABEL]}]", part
+                if type(key) not in _PLAIN:
+                    yield ".keys()", key
     elif isinstance(value, list | tuple | deque):
         names = getattr(type(value), "_fields", None)
         for number, part in enumerate(list(value)):

@@ -88,10 +88,13 @@ class VariableSnapshot:
         reasons: dict[str, str] = {}
         for name, value in variables.items():
             own_check = functools.partial(check, name in suspects)
+            earlier = dict(lost.markers)
             found = lost.find(name, value, functools.partial(_attempt, dump, name, own_check))
             is_doubted = _FROM_BAD_CELL in found.values() or (
                 name in suspects and name not in found and _holds_host_numbers(value)
             )
+            if is_doubted:  # another variable may hold one of its parts, and be sound
+                lost.markers = earlier
             reasons |= {name: _FROM_BAD_CELL} if is_doubted else found
         return reasons
 
