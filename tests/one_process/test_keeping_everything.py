@@ -5,9 +5,11 @@ import contextlib
 import os
 import shutil
 import types
+import zipfile
 
 import pytest
 
+from tests.helpers import REPO
 from tests.lone_host import LoneActors
 from tests.simulated.held import held_slice
 from tpunb.protocol import messages as m
@@ -311,6 +313,17 @@ def test_the_working_folder_is_stored_once_and_comes_back(is_on_head, tmp_path, 
             assert not contents()
 
     asyncio.run(check())
+
+
+@in_a_loop
+async def test_a_stored_hibernation_wakes_with_its_files_markers_and_stopped_function(store):
+    with zipfile.ZipFile(REPO / "tests/data/stores/hibernated-1.zip") as archive:
+        archive.extractall(store)
+    async with slice_with(store) as held:
+        await held.ask("assert (trainer['w'] == 2).all() and open('notes.txt').read() == 'kept'")
+        await held.ask("""assert "['batches'] was not kept" in repr(trainer['batches'])""")
+        await held.ask(m.Rescue())
+        await held.ask(f"{IS_RESCUED} and step == 5")
 
 
 def test_a_session_that_outgrows_the_heads_disk_is_told_and_fills_nothing(tmp_path, monkeypatch):
