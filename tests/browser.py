@@ -68,8 +68,10 @@ def chromium():
 
 
 class NotebookPage:
-    def __init__(self, browser, url, folder, name, cells, app="lab/tree", **context):
-        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    def __init__(
+        self, browser, url, folder, name, cells, app="lab/tree", kernel="python3", **context
+    ):
+        kernel = {"kernelspec": {"name": kernel, "display_name": kernel}}
         cells = [nbformat.v4.new_code_cell(cell) for cell in cells]
         self.path = folder / name
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.path)

@@ -40,7 +40,7 @@ def no_records_from_other_modules(private_environment):
     """A slice that expires keeps its record, so that its next user is told why it went."""
     for record in registry.all_records():
         registry.forget(record)
-    for folder in ("sessions", "store"):  # nor does one that has hibernated wake there
+    for folder in ("sessions", "store", "runs"):  # nor do their saves and runs show there
         shutil.rmtree(settings.state_dir() / folder, ignore_errors=True)
 
 

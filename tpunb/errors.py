@@ -134,8 +134,8 @@ def error_named(kind: str, message: str) -> TpunbError:
 def stopped(message: str) -> KeyboardInterrupt:
     """A KeyboardInterrupt that a notebook shows as one message, without tpunb's frames."""
     interrupt = KeyboardInterrupt(message)
-    rendered = [f"\x1b[31mKeyboardInterrupt\x1b[0m: {message}"]
-    interrupt._render_traceback_ = lambda: rendered  # type: ignore[attr-defined]
+    title = "\x1b[31mKeyboardInterrupt\x1b[0m"
+    interrupt._render_traceback_ = lambda: [f"{title}: {interrupt}"]  # type: ignore[attr-defined]
     return interrupt
 
 

@@ -8,6 +8,8 @@ export interface SliceCard {
   state: string;
   chips: number;
   notebook: string | null;
+  default_of?: string[];
+  is_default?: boolean;
   held_s?: number;
   idle_left_s?: number;
   is_expiring?: boolean;

@@ -24,6 +24,12 @@ export class Holdings {
 
   private async refresh(): Promise<void> {
     this.cards = await request<SliceCard[]>("slices");
+    for (const card of this.cards) {
+      const isOneOfSeveral = this.cards.some(
+        (other) => other !== card && other.chips && other.notebook === card.notebook,
+      );
+      card.is_default = isOneOfSeveral && card.default_of?.includes(card.notebook ?? "");
+    }
     this.warn();
     this.changed.emit();
     this.tellOfEndings().catch(console.warn);

@@ -22,8 +22,11 @@ const icon = new LabIcon({
 });
 
 function sliceOfNotebook(holdings: Holdings, notebooks: INotebookTracker) {
-  return holdings.cards.find(
-    (card) => card.chips && card.notebook === notebooks.currentWidget?.context.path,
+  const path = notebooks.currentWidget?.context.path ?? "";
+  const slices = holdings.cards.filter((card) => card.chips);
+  return (
+    slices.find((card) => card.default_of?.includes(path)) ??
+    slices.find((card) => card.notebook === path)
   );
 }
 
@@ -89,7 +92,7 @@ function addCommands(
     caption: "Run this cell on the TPU slice, or here",
     icon,
     isEnabled: () => notebooks.activeCell?.model.type === "code",
-    execute: () => notebooks.currentWidget && toggleSliceCells(notebooks.currentWidget.content),
+    execute: () => notebooks.currentWidget && toggleSliceCells(notebooks.currentWidget),
   });
   notebooks.activeCellChanged.connect(() => commands.notifyCommandChanged("tpunb:toggle-cell"));
   commands.addCommand("tpunb:tutorials", {
@@ -115,8 +118,11 @@ function addStatus(
   item.node.onclick = () => app.commands.execute("tpunb:monitor");
   const draw = () => {
     const card = sliceOfNotebook(holdings, notebooks);
+    const run = card?.shown_state !== card?.state && card?.shown_state;
     item.node.textContent = card
-      ? [card.shape, card.shown_state ?? card.state, card.utilization].filter(Boolean).join(" · ")
+      ? [card.shape, card.state, run && `last run ${run}`, card.utilization]
+          .filter(Boolean)
+          .join(" · ")
       : "";
   };
   holdings.changed.connect(draw);
@@ -157,7 +163,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     }
     launcher?.add({ command: "tpunb:tutorials", category: "Other" });
     if (statusBar) addStatus(app, statusBar, holdings, notebooks);
-    notebooks.widgetAdded.connect((_, notebook) => markSliceCells(notebook.content));
+    notebooks.widgetAdded.connect((_, notebook) => markSliceCells(notebook));
 
     const stored = await registry.load(PLUGIN);
     const apply = () => Object.assign(settings, stored.composite);

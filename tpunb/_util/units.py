@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from tpunb.errors import TpunbError
 
@@ -15,6 +16,7 @@ _SECONDS_PER = {
 }
 _NUMBER = r"(?:\d{1,9}(?:\.\d{1,9})?|\.\d{1,9})"
 _TERM = rf"({_NUMBER})\s*([a-z]+)\s*"
+_DURATION_FLAGS = ("--autosave", "--idle", "--max-time", "--timeout", "--wait")
 MAX_DURATION_S = 7 * 86400
 
 
@@ -26,14 +28,39 @@ def parse_duration(value: str | float, option: str, *, bare_is_seconds: bool = F
     return seconds
 
 
+def join_durations(words: Sequence[str]) -> list[str]:
+    """A command's words, in which `--idle 30 min` and `--max-time 1h 30m` become one value."""
+    joined: list[str] = []
+    for position, word in enumerate(words):
+        if word == "--":  # what follows is a script's
+            return [*joined, *words[position:]]
+        flag, equals, value = joined[-1].partition("=") if joined else ("", "", "")
+        if not equals:
+            flag, value = joined[-2] if joined[1:] else "", flag
+        following = " ".join(words[position + 1 : position + 2])
+        if flag in _DURATION_FLAGS and (
+            _terms_of(f"{value} {word}") or _terms_of(f"{value} {word} {following}")
+        ):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _terms_of(text: str) -> list[tuple[str, str]]:
+    """Each number with its unit. There are none unless the text is a duration."""
+    text = text.lower()
+    terms = re.findall(_TERM, text) if re.fullmatch(f"(?:{_TERM}){{1,4}}", text) else []
+    return terms if all(unit in _SECONDS_PER for _, unit in terms) else []
+
+
 def _read(value: str, option: str, bare_is_seconds: bool) -> float:
     text = value.strip().lower()
     if re.fullmatch(_NUMBER, text):
         if bare_is_seconds or float(text) == 0:
             return float(text)
         raise TpunbError(f"{option} {text} has no unit.", f"Write {text}s, {text}m or {text}h.")
-    terms = re.findall(_TERM, text) if re.fullmatch(f"(?:{_TERM}){{1,4}}", text) else []
-    if not terms or any(unit not in _SECONDS_PER for _, unit in terms):
+    if not (terms := _terms_of(text)):
         raise TpunbError(
             f"{option} takes a duration, not {value[:40]!r}.", "Write it like 90s, 30m or 1h30m."
         )

@@ -7,11 +7,15 @@ from typing import Any
 import click
 
 import tpunb
+from tpunb._util.units import join_durations
 from tpunb.cli import batch, clusters, holding, lab, moving, running, slices, watching
 from tpunb.errors import TpunbError
 
 
 class _Commands(click.Group):
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(context, join_durations(args))
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -37,9 +41,11 @@ for command in (
         holding.load,
         holding.hibernate,
         holding.rescue,
+        holding.saves,
+        holding.resize,
     ),
-    *(running.run, running.wait, running.stop, running.stacks, running.shell),
-    *(moving.sync, moving.push, moving.pull, moving.fetch, moving.upload, moving.pip),
+    *(running.run, running.wait, running.stop, running.stacks, running.check, running.shell),
+    *(moving.sync, moving.push, moving.pull, moving.copy, moving.fetch, moving.upload, moving.pip),
     *(watching.top, watching.runs),
 ):
     main.add_command(command)

@@ -7,7 +7,6 @@ import functools
 import gc
 import json
 import os
-import re
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tpunb import errors, settings
+from tpunb.client.notebook.advice import in_commands
 
 if TYPE_CHECKING:
     from tpunb.client.cluster import Cluster
@@ -128,7 +128,7 @@ def on_a_slice(
                 k for k in type(error).__mro__ if k.__module__ in (errors.__name__, "builtins")
             )
             code = terminal.exit_code or _EXIT_CODES.get(kind, REFUSED)
-            failure = {"type": kind.__name__, "message": in_commands(str(error)) or "Stopped."}
+            failure = {"type": kind.__name__, "message": in_commands(error) or "Stopped."}
             click.echo("{type}: {message}".format(**failure), err=True)
         if as_json:
             click.echo(json.dumps({"exit_code": code, "error": failure, **terminal.facts}))
@@ -141,31 +141,6 @@ def on_a_slice(
 def on_a_cluster(work: Callable[..., None]) -> Callable[..., None]:
     """As `on_a_slice`, for a command that does not look for a held slice."""
     return on_a_slice(work, "TPUNB_CLUSTER or local")
-
-
-def in_commands(text: str) -> str:
-    """A message's advice, for someone who has no magics."""
-    for name in (
-        "restart",
-        "stacks",
-        "stop",
-        "wait",
-        "status",
-        "logs",
-        "load",
-        "save",
-        "hibernate",
-        "sync",
-        "upload",
-        "pip",
-        "runs",
-        "fetch",
-        "pull",
-        "release",
-        "rescue",
-    ):
-        text = re.sub(rf"%tpu_{name}\b", f"tpunb {name}", text)
-    return text.replace("%tpu_slice", "tpunb reserve")
 
 
 def cost_options(command: Any) -> Any:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tpunb.cli.common import Terminal, cost_options, in_commands, on_a_cluster, on_a_slice
-from tpunb.errors import UnconfirmedError
+from tpunb.cli.common import Terminal, cost_options, on_a_cluster, on_a_slice
+from tpunb.client.notebook.advice import in_commands
+from tpunb.errors import ReservationError, UnconfirmedError
 
 if TYPE_CHECKING:
     from tpunb.protocol.saves import Save
@@ -111,6 +112,42 @@ def hibernate(terminal: Terminal, yes: bool) -> None:
         said = choices.hibernate(held, False, None)
     assert held.ending
     terminal.say(in_commands(said), save=_facts_of(held.ending.save), unsaved=held.ending.unsaved)
+
+
+@click.command()
+@click.option("--delete", multiple=True, help="A save to delete first, or auto for all automatic.")
+@click.option("--store", help="Where it is, if that is neither the default nor remembered here.")
+@on_a_slice
+def saves(terminal: Terminal, delete: tuple[str, ...], store: str | None) -> None:
+    """List a session's saves, with or without a slice."""
+    from tpunb.client.notebook.overview import describe_saves
+
+    try:
+        name, cluster = terminal.held().name, terminal.cluster
+    except ReservationError:
+        name, target = terminal.last_session()
+        cluster = terminal.connect(target)
+    left = cluster.saves(name, store=store, delete=delete)
+    terminal.say(describe_saves(name, left), saves=list(map(_facts_of, left)))
+
+
+@click.command()
+@click.argument("shape", nargs=-1, required=True)
+@click.option("--slices", type=int, default=1)
+@click.option("--wait", default="30m", help="For the new slice.")
+@click.option("--mesh", multiple=True, help="The axes that a mesh gets there: data=8,model=4.")
+@click.option("--without", multiple=True, help="A variable to leave behind.")
+@on_a_slice
+def resize(terminal: Terminal, shape: tuple[str, ...], **options: Any) -> None:
+    """Move the session to another shape. The old slice stays if that fails."""
+    from tpunb.protocol.messages import Restored
+    from tpunb.protocol.reports import describe_restored
+
+    old = terminal.held()
+    new = terminal.cluster.resize(old, *shape, **options)
+    moved = new.woken or Restored(kept=[], lost={})
+    said = describe_restored(moved, f"{new.name} is now a {new.size}.")
+    terminal.say(in_commands(said), kept=moved.kept, lost=moved.lost)
 
 
 def _facts_of(made: Save | None) -> dict[str, Any] | None:

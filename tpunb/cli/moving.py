@@ -7,6 +7,8 @@ import contextlib
 import io
 import json
 import math
+import re
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,10 @@ import click
 
 from tpunb._util.units import plural
 from tpunb.cli.common import Terminal, on_a_slice
-from tpunb.errors import ReservationError, TpunbError
+from tpunb.errors import ReservationError, SaveError, TpunbError
+
+_SUFFIXES = (".json", ".npy", ".npz")
+_NUMBERS_WITH_COMMAS = re.compile(r"\s*[-+]?[\d.]+(,[\d.]+)+\s*")
 
 
 @click.command()
@@ -39,7 +44,8 @@ def push(terminal: Terminal, items: tuple[str, ...], sharding: str | None) -> No
     """Set variables on every host. A value is JSON or text, and a file .json, .npy or .npz."""
     values, held = dict(map(_read_item, items)), terminal.held()
     held.push_sharded(sharding, **values) if sharding else held.push(**values)
-    terminal.say("", pushed=list(values))
+    said = [f"{name} = {_in_brief(value)}" for name, value in values.items()]
+    terminal.say("\n".join(said), pushed=list(values))
 
 
 @click.command()
@@ -51,7 +57,7 @@ def push(terminal: Terminal, items: tuple[str, ...], sharding: str | None) -> No
 @on_a_slice
 def pull(terminal: Terminal, variable: str, host: str | None, to: Path | None) -> None:
     """Print a variable as JSON, or write it to a file. One that differs is an object by host."""
-    if to and to.suffix.lower() not in (".json", ".npy", ".npz"):
+    if to and to.suffix.lower() not in _SUFFIXES:
         raise TpunbError(f"--to takes a .json, .npy or .npz file, not {to.name}.")
     value = terminal.held().pull(variable, host)
     if not to:
@@ -63,6 +69,26 @@ def pull(terminal: Terminal, variable: str, host: str | None, to: Path | None) -
             f"Cannot write {variable} to {to}: {error}", "An .npz takes a tree of arrays."
         ) from None
     terminal.say(f"Wrote {to}.", files=[str(to)])
+
+
+@click.command()
+@click.argument("names", nargs=-1, required=True)
+@click.option("--to", required=True, help="The name of the slice that gets them.")
+@click.option("--mesh", multiple=True, help="The axes that their mesh gets: data=8,model=4.")
+@on_a_slice
+def copy(terminal: Terminal, names: tuple[str, ...], to: str, mesh: tuple[str, ...]) -> None:
+    """Copy variables from this slice's hosts to another's, resharded."""
+    from tpunb.client.slice import Slice
+    from tpunb.protocol.reports import describe_copy
+
+    source = terminal.held()
+    if not isinstance(other := terminal.cluster.attach(to), Slice):
+        raise ReservationError(f"You hold no slice named {to} on {source.cluster_name}.")
+    done = source.copy_to(other, *names, mesh=mesh)
+    terminal.facts.update(kept=done.kept, lost=done.lost)
+    if done.lost:
+        raise SaveError(describe_copy(done, other.name))
+    terminal.say(describe_copy(done, other.name))
 
 
 @click.command()
@@ -126,6 +152,11 @@ def _read_item(item: str) -> tuple[str, Any]:
         raise TpunbError(f"{item[:40]!r} has no value.", "Write NAME=VALUE or NAME=@FILE.")
     if text.startswith("@"):
         return name.strip(), _read_file(Path(text[1:]).expanduser())
+    if _NUMBERS_WITH_COMMAS.fullmatch(text):
+        raise TpunbError(
+            f"{item[:40]} could be one number or several.",
+            "Write a number with no comma, as in 1000 or 0.5, and a list in brackets.",
+        )
     for parse in (json.loads, ast.literal_eval):
         try:
             return name.strip(), parse(text)
@@ -134,9 +165,20 @@ def _read_item(item: str) -> tuple[str, Any]:
     return name.strip(), text
 
 
+def _in_brief(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return f"{value.dtype}{list(value.shape)}"
+    return reprlib.repr(value)
+
+
 def _read_file(path: Path) -> Any:
     import numpy as np
 
+    if path.suffix.lower() not in _SUFFIXES:
+        raise TpunbError(
+            f"push reads a .json, .npy or .npz file, not {path.name}.",
+            "Send another file with: tpunb upload",
+        )
     try:
         if path.suffix.lower() == ".json":
             return json.loads(path.read_bytes())

@@ -6,7 +6,7 @@ import json
 import sys
 
 from tpunb._util.hostsets import label_among, label_lines
-from tpunb.cli.common import in_commands
+from tpunb.client.notebook.advice import in_commands
 from tpunb.protocol import messages as m
 
 

@@ -97,6 +97,17 @@ def stop(terminal: Terminal) -> None:
 
 
 @click.command()
+@click.argument("names", nargs=-1, required=True)
+@on_a_slice
+def check(terminal: Terminal, names: tuple[str, ...]) -> None:
+    """Tell whether variables are equal on all hosts. It exits with 1 if one is not."""
+    found = terminal.held().check(*names)
+    lines = [difference or f"{name} is equal on all hosts." for name, difference in found.items()]
+    terminal.say("\n".join(lines), differences=found)
+    terminal.exit_code = int(any(found.values()))
+
+
+@click.command()
 @on_a_slice
 def stacks(terminal: Terminal) -> None:
     """Show where each host is now, even if it hangs."""

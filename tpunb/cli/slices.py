@@ -9,7 +9,7 @@ import click
 
 import tpunb
 from tpunb import settings
-from tpunb.cli.common import in_commands
+from tpunb.client.notebook.advice import in_commands
 from tpunb.errors import TpunbError
 
 

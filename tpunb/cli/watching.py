@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tpunb._util.units import format_bytes, format_duration, format_table
-from tpunb.cli.common import Terminal, in_commands, on_a_cluster, on_a_slice
+from tpunb.cli.common import Terminal, on_a_cluster, on_a_slice
+from tpunb.client.notebook.advice import in_commands
 
 if TYPE_CHECKING:
     from tpunb.client.slice import Slice

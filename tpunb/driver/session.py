@@ -253,9 +253,11 @@ class Session:
             case m.Run():
                 return await self._run(request_id, body)
             case m.Restart():
-                self._latest_cell = None
                 self._upkeep.note_use()
-                restored = await self._restarter.restart(body.keep)
+                try:
+                    restored = await self._restarter.restart(body.keep)
+                finally:  # until then, the cell can be stopped
+                    self._latest_cell = None
                 return self._status().model_copy(update={"restored": restored})
             case m.Install():
                 self._upkeep.note_use()

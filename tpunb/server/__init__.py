@@ -21,6 +21,8 @@ def _load_jupyter_server_extension(server: Any) -> None:
             old, new = (f"{server.root_dir}/{data[key]}" for key in ("source_path", "path"))
             if new.endswith(".ipynb") or os.path.isdir(new):
                 renames.note(old, new)
+        elif data["action"] == "delete" and data["path"].endswith(".ipynb"):
+            renames.note_deletion(f"{server.root_dir}/{data['path']}")
 
     schema = server.contents_manager.event_schema_id
     server.event_logger.add_listener(schema_id=schema, listener=note_rename)

@@ -15,7 +15,7 @@ from typing import Any
 from tpunb import settings
 from tpunb.client.cluster import Cluster
 from tpunb.client.remote import Remote
-from tpunb.client.reserving import registry
+from tpunb.client.reserving import registry, renames
 from tpunb.client.reserving.registry import SliceRecord
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
@@ -122,16 +122,28 @@ class _Watched:
             self._remote.detach()
 
     def _notebook(self) -> str | None:
-        path = Path(self._root, self.record.notebook_now() or "").resolve()
+        return self._below_root(self.record.notebook_now())
+
+    def _default_of(self) -> list[str]:
+        """The notebooks whose magics go to it."""
+        record = registry.find(self.record.target, self.record.name) or self.record
+        paths = [renames.follow(path, since) for path, since in record.guests.items()]
+        own = None if record.is_added else self._notebook()
+        return list(filter(None, [own, *map(self._below_root, paths)]))
+
+    def _below_root(self, notebook: str | None) -> str | None:
+        path = Path(self._root, notebook or "").resolve()
         is_here = path.is_relative_to(self._root) and path.is_file()
         return path.relative_to(self._root).as_posix() if is_here else None
 
     def _look(self) -> Json:
-        self._known["notebook"] = self._notebook()
+        self._known.update(notebook=self._notebook(), default_of=self._default_of())
         try:
             remote = self.attach()
             card = card_data(remote)
             self.is_gone = card["state"] == "released"
+            if card["state"] == "running" and "outcome" in self.activity:
+                self.activity = {}
             if isinstance(remote, Slice) and "held_s" in card:
                 card["utilization"] = _utilization(remote)
             return {**self._known, **card}

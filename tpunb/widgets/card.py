@@ -23,12 +23,16 @@ class SliceCard(LiveWidget):
     def __init__(self, held: Slice | None, **state: Any) -> None:
         self._held = held
         self._changing = threading.Lock()
+        self._has_answered = False  # a click, with a message that a later cell outdates
         data = {"card": held and card_data(held), **state.pop("data", {})}
         super().__init__(data=data, **state)
 
     def poll(self) -> bool:
         assert self._held is not None
         card = card_data(self._held)
+        if self._has_answered and card["state"] == "running":
+            self._has_answered = False
+            self.change(error=None, outcome=None)
         self.change(card=card)
         return card["state"] != "released"
 
@@ -46,15 +50,16 @@ class SliceCard(LiveWidget):
             self.refresh_still()
 
     def act(self, action: str, details: dict[str, Any]) -> None:
-        if action not in ("restart", "release") or self._held is None:
+        if action not in ("restart", "release") or (held := self._held) is None:
             return
         self.change(working=action, error=None, outcome=None)
         try:
             if action == "release":
-                self.change(outcome=choices.release_slice(self._held).strip())
+                self.change(outcome=choices.release_slice(held).strip())
             else:
                 log = StageLog(lambda stages: self.change(stages=stages_data(stages)))
-                self.change(outcome=describe_restored(self._held.restart(on_stage=log)))
+                self.change(outcome=describe_restored(held.restart(on_stage=log)))
+                self._has_answered = True
         except TpunbError as error:
             self.change(error=str(error))
-        self.change(card=card_data(self._held), working=None, stages=[])
+        self.change(card=card_data(held), working=None, stages=[])

@@ -22,6 +22,8 @@ def card_data(held: Remote) -> dict[str, Any]:
         status = held.status()
     except TpunbError as error:
         state = "unreachable" if held.is_held() else "released"
+        if (ended := held.ending) and ended.save and not ended.is_released:
+            card["shown_state"] = "hibernated"
         return {**card, "state": state, "problem": str(error).splitlines()[0]}
     return {
         **card,

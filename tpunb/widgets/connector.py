@@ -18,6 +18,7 @@ class Connector(LiveWidget):
     _esm = assets.module("connector-widget.js")
 
     def __init__(self, context: str | None) -> None:
+        self._attempt: object = None
         super().__init__(data={**_listing(context), "current": _current()})
 
     def still(self) -> dict[str, str]:
@@ -34,11 +35,13 @@ class Connector(LiveWidget):
             return
         settled = {name: self.data[name] for name in ("targets", "problem", "context", "contexts")}
         self.data = {**settled, "working": details["target"]}
+        attempt = self._attempt = object()
         try:
-            outcome = choices.switch_cluster(details["target"])
-            self.data = {**settled, "current": _current(), "outcome": outcome}
+            result = {"outcome": choices.switch_cluster(details["target"]), "current": _current()}
         except TpunbError as error:
-            self.data = {**settled, "error": str(error)}
+            result = {"error": str(error)}
+        if self._attempt is attempt:  # or a later choice has taken its place
+            self.data = {**settled, **result}
 
 
 def _listing(context: str | None) -> dict[str, Any]:

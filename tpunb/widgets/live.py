@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import html
+import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import anywidget
@@ -15,6 +17,8 @@ from IPython.display import display
 
 from tpunb.protocol import WIDGET_VIEW
 from tpunb.widgets import assets
+
+_log = logging.getLogger(__name__)
 
 # Takes a bundle, its metadata, the display's id, and whether this updates that display.
 Output = Callable[[dict[str, Any], dict[str, Any], str | None, bool], None]
@@ -91,8 +95,9 @@ class LiveWidget(anywidget.AnyWidget):
 
     def _keep_polling(self, stopped: threading.Event) -> None:
         due = time.monotonic() + self.period_s
-        while not stopped.wait(due - time.monotonic()) and self.poll():
-            due = max(due + self.period_s, time.monotonic() + self.period_s / 2)
+        with self._showing_faults():
+            while not stopped.wait(due - time.monotonic()) and self.poll():
+                due = max(due + self.period_s, time.monotonic() + self.period_s / 2)
         stopped.set()
 
     def _on_message(self, message: dict[str, Any], _buffers: object) -> None:
@@ -111,7 +116,22 @@ class LiveWidget(anywidget.AnyWidget):
             self._views.clear()
             self.send({"still": self._latest_still})
         # Reserving or restarting takes minutes, and the kernel must stay free for cells.
-        threading.Thread(target=self.act, args=[action, message], daemon=True).start()
+        threading.Thread(target=self._act, args=[action, message], daemon=True).start()
+
+    def _act(self, action: str, details: dict[str, Any]) -> None:
+        with self._showing_faults():
+            self.act(action, details)
+
+    @contextlib.contextmanager
+    def _showing_faults(self) -> Iterator[None]:
+        """Nobody would see a thread's traceback, and its buttons would stay greyed out."""
+        try:
+            yield
+        except Exception as error:
+            _log.exception("A widget failed.")
+            said = f"tpunb failed here: {type(error).__name__}: {error}. Run this cell again."
+            self.data = {**self.data, "working": None, "error": said, "problem": said}
+            self.send({"problem": said})
 
 
 def text_still(text: str) -> dict[str, str]:

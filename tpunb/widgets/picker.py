@@ -10,6 +10,7 @@ import traitlets
 from tpunb.client.notebook import choices
 from tpunb.client.notebook.current import in_use
 from tpunb.client.notebook.lines import SLICE
+from tpunb.client.reserving.names import slice_name
 from tpunb.client.stages import StageLog, TimedStage
 from tpunb.errors import TpunbError
 from tpunb.fit import result
@@ -30,6 +31,7 @@ class Picker(SliceCard):
         self._cluster, self._options = choices.cluster_in_use(), options
         self._cancelled, self._reserving = threading.Event(), threading.Lock()
         self._ticks, self._adds = 0, options["add"]
+        self._name = options["name"] and slice_name(options["name"])
         data = {
             "cluster": self._cluster_data(),
             "slices": slices,
@@ -38,7 +40,7 @@ class Picker(SliceCard):
         # A held slice's own line has its name.
         data["held_options"] = SLICE.unparse(options, leave_out="name")
         super().__init__(
-            None if self._adds else choices.held_slice(),
+            None if self._adds or self._name else choices.held_slice(),
             data={**data, "fit": _verdicts()},
             catalog=catalog_data(),
         )
@@ -52,18 +54,18 @@ class Picker(SliceCard):
         return cluster_data(self._cluster, self._options["price"])
 
     def poll(self) -> bool:
-        typed = (
-            None if self._adds else in_use.slice
-        )  # a %tpu_slice line can reserve one while this is open
+        # A %tpu_slice line can reserve one while this is open.
+        typed = None if self._adds else in_use.slice
         if (
             typed
             and typed is not self._held
+            and self._name in (None, typed.name)
             and not typed.has_ended
             and not self._reserving.locked()
         ):
             self._held = typed
             self.change(error=None, outcome=None, card=card_data(typed), is_typed=True)
-        if self._held and not super().poll():
+        if (held := self._held) and not super().poll() and self._held is held:
             self._held = None
         self._ticks += 1
         if self._ticks % _TICKS_PER_LOOK == 0:
@@ -104,8 +106,8 @@ class Picker(SliceCard):
             on_stage = StageLog(on_change)
             options = {name: value for name, value in self._options.items() if name != "add"}
             reserve = choices.add if self._adds else choices.reserve
-            self._held = reserve(shape, slices=slices, on_stage=on_stage, **options)
-            self.change(card=card_data(self._held), outcome=self._held.remark)
+            held = self._held = reserve(shape, slices=slices, on_stage=on_stage, **options)
+            self.change(card=card_data(held), outcome=held.remark)
         except TpunbError as error:
             self.change(error=f"{type(error).__name__}: {error}")
         except KeyboardInterrupt as stop:

@@ -13,6 +13,7 @@ def test_a_second_slice_gets_a_resharded_copy_and_is_given_back_by_its_run(noteb
     assert notebook.run("%tpu jax.device_count()").text == "16\n"
     assert notebook.run("%%tpu --on eval\nimport jax; jax.device_count()").text == "4\n"
     assert notebook.run("%tpu --on=eval print(' --on x')").text == " --on x\n"
+    assert "%tpu_push --on eval local" in notebook.fail("local = 1\n%tpu --on eval local").error
     assert "no slice named evil" in notebook.fail("%tpu_stacks --on evil").error
 
     notebook.run(
@@ -65,6 +66,11 @@ def test_the_terminal_wakes_that_session_and_brings_it_back_after_a_lost_host(mo
     assert "n" in facts("save", "one")["save"]["variables"]
     assert facts("run", "-c", "import os; os.kill(os.getpid(), 9)")["exit_code"] == 75
     assert "n" in facts("restart")["kept"] and "n" in facts("load", "one")["kept"]
+    assert facts("copy", "n", "--to", "shared")["kept"] == ["n"]
+    assert facts("check", "n")["differences"] == {"n": None}
+    assert facts("check", "me", "--name", "shared")["exit_code"] == 1
+    assert "n" in facts("resize", "1x1:v5e", "--wait", "2", "min")["kept"]
     assert facts("hibernate")["exit_code"] == 0
+    assert "one" in [save["name"] for save in facts("saves")["saves"]]
     with tpunb.connect("local") as cluster:
         assert cluster.saves("eval", delete=["auto", "one"]) == []

@@ -50,6 +50,14 @@ def test_a_new_notebook_does_not_take_a_deleted_ones(open_as, tmp_path):
     assert open_as("new.ipynb") != name
 
 
+def test_a_notebook_at_the_path_of_one_that_was_deleted_in_jupyter_is_another(open_as, tmp_path):
+    name = reserve(open_as("Untitled.ipynb"))
+    (tmp_path / "Untitled.ipynb").unlink()
+    nbformat.write(nbformat.v4.new_notebook(), tmp_path / "Untitled.ipynb")
+    renames.note_deletion(f"{tmp_path}/Untitled.ipynb")
+    assert not registry.find("local", name).belongs_to(f"{tmp_path}/Untitled.ipynb")
+
+
 def test_a_running_kernel_learns_of_a_rename(open_as, tmp_path):
     open_as("old/Untitled.ipynb")
     renames.note(f"{tmp_path}/old/Untitled.ipynb", f"{tmp_path}/old/train.ipynb")

@@ -1,10 +1,12 @@
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tpunb import ClusterError, TpunbError
 from tpunb._util.hostsets import host_ranges, parse_hosts
-from tpunb._util.units import format_duration, parse_duration
+from tpunb._util.units import format_duration, join_durations, parse_duration
+from tpunb.cli import main
 from tpunb.client.notebook.arguments import LineParser
 from tpunb.client.reserving.names import slice_name
 from tpunb.client.reserving.options import read_env, reserve_request
@@ -76,6 +78,30 @@ def test_a_bad_magic_line_shows_the_usage(parser, line, said):
     with pytest.raises(TpunbError, match=f"{said}.*\n  Usage: %demo WORD") as caught:
         parser.parse(line)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("typed", "joined"),
+    [
+        ("--max-time 8 h 4x4 v6e", "--max-time|8 h|4x4|v6e"),
+        ("v6e --idle 1h 30m 16", "v6e|--idle|1h 30m|16"),
+        ("--wait=1 Hour 30 min --idle 30 min", "--wait=1 Hour 30 min|--idle|30 min"),
+        ("--idle 2h 8 chips", "--idle|2h|8|chips"),
+        ("--idle 2h v5e 2x2", "--idle|2h|v5e|2x2"),
+        ("run a.py -- --idle 3 m", "run|a.py|--|--idle|3|m"),
+    ],
+)
+def test_a_duration_may_have_spaces_with_no_quotes(typed, joined):
+    assert "|".join(join_durations(typed.split())) == joined
+
+
+@pytest.mark.parametrize(
+    ("item", "said"),
+    [("a=1,000", "one number or several"), ("b=0,5", "one number"), ("x=@c.yaml", "not c.yaml")],
+)
+def test_push_refuses_what_it_would_have_to_guess(item, said):
+    done = CliRunner().invoke(main, ["push", item])
+    assert done.exit_code == 2 and said in done.output
 
 
 def test_env_takes_names_and_values(monkeypatch):

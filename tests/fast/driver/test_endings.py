@@ -420,3 +420,13 @@ async def test_a_file_that_appears_after_the_last_save_is_saved_too(held):
     await save(held)
     (held.machines[1].workspace.work / "late").write_text("from a subprocess")
     assert (await held.end("hibernate")).save.files == 1
+
+
+@with_a_store
+async def test_a_cell_can_be_found_and_stopped_while_a_restart_waits_for_it(held):
+    held.run("sleep 100")
+    await asyncio.sleep(1)
+    restart = held.send(m.Restart(keep=True))
+    assert (await held.send(m.GetStatus())).latest_cell.is_running
+    await restart
+    assert not (await held.send(m.GetStatus())).latest_cell

@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from tpunb._util.units import join_durations
 from tpunb.errors import TpunbError
 
 # What editors and chat programs make of quotes, spaces and a double hyphen.
@@ -69,7 +70,7 @@ class LineParser(argparse.ArgumentParser):
             line = re.sub(call, lambda m: m[1] + shlex.quote(m[2]), line.translate(_PLAIN_FORMS))
         line = _SPACED_LIST.sub(lambda found: re.sub(r"\s+", "", found[0]), line)
         try:
-            words = _words_of(line)
+            words = join_durations(_words_of(line))
         except ValueError as error:
             self.error(str(error).lower())
         if not words and not self._get_positional_actions():

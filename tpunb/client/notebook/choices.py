@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import shlex
+import time
 from typing import Any
 
 from tpunb.client.cluster import Cluster, connect
 from tpunb.client.driver import Driver
-from tpunb.client.notebook.current import directed, in_use
-from tpunb.client.notebook.reattaching import own_slices, reattach
+from tpunb.client.notebook.current import directed, in_use, reserving
+from tpunb.client.notebook.reattaching import default_slice, describe_others, own_slices
 from tpunb.client.remote import Remote
 from tpunb.client.reserving import registry
 from tpunb.client.reserving.names import default_driver_name, slice_line, slice_name
+from tpunb.client.reserving.renames import this_notebook
 from tpunb.client.saves import records
 from tpunb.client.slice import Slice
 from tpunb.clusters.resolve import resolve_target
@@ -44,11 +46,16 @@ def chosen_target() -> str | None:
 def switch_cluster(target: str, context: str | None = None) -> str:
     if context:
         target = f"{target} --context {shlex.quote(context)}"
+    attempt = in_use.connecting = object()
     try:
         cluster = connect(target)
     except TpunbError as error:
-        in_use.failed_connect = (target, error)
+        if in_use.connecting is attempt:
+            in_use.failed_connect = (target, error)
         raise
+    if in_use.connecting is not attempt:
+        cluster.close()
+        raise ClusterError(f"Another cluster was chosen while {cluster.name} was connecting.")
     in_use.failed_connect = None
     lines = [f"Connected to {cluster.name}."]
     if link := cluster.dashboard_url():
@@ -68,13 +75,21 @@ def switch_cluster(target: str, context: str | None = None) -> str:
 
 
 def held_slice() -> Slice | None:
-    if in_use.slice is None:
-        with contextlib.suppress(TpunbError):
-            reattach()
+    with contextlib.suppress(TpunbError):
+        default_slice()
     return in_use.slice if in_use.slice and in_use.slice.is_held() else None
 
 
 def reserve(*shape: str, name: str | None = None, **options: Any) -> Slice:
+    """It becomes the default. Cells wait for it meanwhile."""
+    with reserving:
+        earlier = in_use.slice
+        held = _reserve(shape, name, options)
+        _note_default(held, earlier)
+    return held
+
+
+def _reserve(shape: tuple[str, ...], name: str | None, options: dict[str, Any]) -> Slice:
     cluster = cluster_in_use()
     if (
         name is None
@@ -110,8 +125,8 @@ def named(typed: str) -> Slice:
     cluster, name = cluster_in_use(), slice_name(typed)
     if name == MAIN and not registry.find(cluster.name, name):
         name = slice_name(None)
-    if in_use.slice and in_use.slice.name == name:
-        return in_use.slice
+    if in_use.slice and in_use.slice.name == name and (default := default_slice()):
+        return default
     if isinstance(held := cluster.attach(name), Slice):
         return held
     names = [r.name for r in registry.all_records() if r.target == cluster.name and r.shape]
@@ -124,16 +139,30 @@ def named(typed: str) -> Slice:
 
 def use(typed: str) -> Slice:
     held = named(typed)
-    if in_use.slice:
-        _mark_added(in_use.slice, True)
-    _mark_added(held, False)
+    _note_default(held, in_use.slice)
     in_use.slice = held
     return held
 
 
+def _note_default(held: Slice, earlier: Slice | None) -> None:
+    """In the records, for this notebook's next kernel and for the status bar."""
+    if earlier and earlier.name != held.name:
+        _mark_added(earlier, True)
+    _mark_added(held, False)
+
+
 def _mark_added(held: Slice, is_added: bool) -> None:
-    held._record.is_added = is_added
-    registry.update(held._record)
+    record, notebook = held._record, this_notebook()
+    if saved := registry.find(record.target, record.name):  # other notebooks write to it too
+        record.guests = saved.guests
+        record.is_added = saved.is_added
+    if not notebook or not record.notebook or record.belongs_to(notebook):
+        record.is_added = is_added
+    elif is_added:
+        record.guests.pop(notebook, None)
+    else:
+        record.guests[notebook] = time.time()
+    registry.update(record)
 
 
 def use_driver(idle: str | None, env: list[str], on_stage: OnStage) -> tuple[Driver, bool]:
@@ -162,6 +191,14 @@ def release(name: str | None, force: bool = False, driver: bool = False) -> str:
         return f"Released {ending.name}."
     name = name or (default_driver_name() if driver else None)
     held = in_use.slice
+    if (
+        held
+        and not held.is_held()
+        and _is_held_anew(held)
+        and slice_name(name or held.name) == held.name
+    ):
+        name = held.name
+        held = in_use.slice = None
     if held and force and name is None:
         name = held.name
     elif held and not force and (name is None or slice_name(name) == held.name):
@@ -169,18 +206,21 @@ def release(name: str | None, force: bool = False, driver: bool = False) -> str:
         rest = " Its driver runs on until %tpu_release --driver." if in_use.driver else ""
         if any(session.name == held.name for session in cluster_in_use().hibernated()):
             rest += f" It stays hibernated until: %tpu_saves --name {held.name} --delete auto"
-        if others := [
-            r.name for r in own_slices(held.cluster_name, True) if cluster_in_use().attach(r.name)
-        ]:
-            rest += f" This notebook still holds {', '.join(others)}."
+        if others := describe_others():
+            rest += f" {others}"
         return f"Released {held.name}.{total}{rest}"
     target = in_use.cluster.name if in_use.cluster else resolve_target(None).name
     if name is None:  # after a restart of the kernel, the notebook's slice is still held
         if not (own := own_slices(target if in_use.cluster else None)):
-            return "This notebook holds no slice."
+            return describe_others() or "This notebook holds no slice."
         name, target = own[0].name, own[0].target
     name = slice_name(name)
     return f"Released {name}.{release_by_name(name, target, force)}"
+
+
+def _is_held_anew(ended: Slice) -> bool:
+    """As after a wake from the sidebar, or from another machine."""
+    return any(holding.job.name == ended.name for holding in cluster_in_use().holdings())
 
 
 def release_slice(held: Slice) -> str:
@@ -214,6 +254,7 @@ def hibernate(held: Slice, strict: bool, on_stage: OnStage | None) -> str:
     else:
         said = ended.unsaved or "There was nothing to save."
     line = slice_line(held.shape, held.slices, held.name, ended.env_names)
+    line += " --add" if held._record.is_added else ""
     return f"{said.strip()}\nThe chips are free.{total}" + (
         f" Wake it with: {line}" if save else ""
     )

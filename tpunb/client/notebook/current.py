@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tpunb.client.notebook.advice import directed_at
 from tpunb.errors import ReservationError, TpunbError
 
 if TYPE_CHECKING:
@@ -23,12 +25,14 @@ class _InUse:
     driver: Driver | None = None
     # The last %tpu_connect's failure. Until one succeeds, nothing falls back to another cluster.
     failed_connect: tuple[str, TpunbError] | None = None
+    connecting: object = None  # the latest attempt, which alone counts
     show: str | None = None  # the hosts that %tpu_show chose
     output: Collector | None = None  # of the latest slice cell
     found_again: Slice | None = None  # reattached with no %tpu_slice
 
 
 in_use = _InUse()
+reserving = threading.RLock()  # held while the default slice is reserved, perhaps by the picker
 # While a magic with --on runs. Other threads, such as a widget's, still see the default.
 directed: ContextVar[Slice | None] = ContextVar("directed", default=None)
 
@@ -47,13 +51,11 @@ def current() -> Slice:
     """
     if held := directed.get():
         return held
-    if in_use.slice is None:
-        from tpunb.client.notebook.reattaching import no_slice_error, reattach
+    from tpunb.client.notebook.reattaching import default_slice, no_slice_error
 
-        if not (held := reattach()):
-            raise no_slice_error()
-        return held
-    return in_use.slice
+    if not (held := default_slice()):
+        raise no_slice_error()
+    return held
 
 
 def current_driver() -> Driver:
@@ -82,6 +84,13 @@ def current_remote(driver: bool = False) -> Remote:
 
 def slice_if_any() -> Slice | None:
     return directed.get() or in_use.slice
+
+
+def worded_for(remote: Remote | None, message: str | BaseException) -> str:
+    """With advice that acts on that slice, even if it is not the default."""
+    if remote is None or remote.flag or (in_use.slice and in_use.slice.name == remote.name):
+        return str(message)
+    return directed_at(remote.name, message)
 
 
 def remotes_in_use() -> list[Remote]:

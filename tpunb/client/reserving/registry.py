@@ -11,6 +11,8 @@ from tpunb.client.reserving.local_records import LocalRecord, RecordFolder
 class SliceRecord(LocalRecord):
     secret: str = Field(repr=False)
     is_added: bool = False  # with --add, so it is not its notebook's default
+    # Other notebooks whose default it is: each one's path, and when it had that path.
+    guests: dict[str, float] = Field(default_factory=dict)
     driver_url: str | None = None  # unless that is a tunnel, which ends with its process
     serve_port: int = 8000  # of a driver's latest deployment
 

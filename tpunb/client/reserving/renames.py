@@ -28,6 +28,11 @@ def note(old: str, new: str) -> None:
         draft.replace(_file())
 
 
+def note_deletion(path: str) -> None:
+    """A new notebook at that path is another one, with none of its slices."""
+    note(path, f"{path}.deleted-{time.time_ns()}")
+
+
 def follow(path: str, since: float, renames: Iterable[Rename] | None = None) -> str:
     """Where the file is that was at `path` at that time."""
     for at, old, new in _read() if renames is None else renames:

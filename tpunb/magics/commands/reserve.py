@@ -42,6 +42,14 @@ def show_card(held: Slice) -> None:
     SliceCard(held).show()
 
 
+def held_as_meant(options: dict[str, Any]) -> Slice | None:
+    """The slice that a line with no shape is about, if that is held."""
+    if not options["name"]:
+        return None if options["add"] else choices.held_slice()
+    held = choices.cluster_in_use().attach(options["name"])
+    return held if isinstance(held, Slice) else None
+
+
 def pick(options: dict[str, Any], typed_options: str) -> None:
     from tpunb.widgets.picker import Picker
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import sys
 from typing import Any
@@ -12,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from tpunb._util.hostsets import parse_hosts
 from tpunb.client.cells import RunningCell
 from tpunb.client.notebook.arguments import split_names
-from tpunb.client.notebook.current import in_use
+from tpunb.client.notebook.current import in_use, worded_for
 from tpunb.client.remote import Remote
 from tpunb.client.reserving.options import background_request
 from tpunb.client.results import CellResult
@@ -30,6 +31,8 @@ _HELP = re.compile(r"\s*(\?{0,2})([\w.]+)(\?{0,2})\s*")
 # Python gives these only in an exception's message.
 _MISSING_LIBRARY = re.compile(r"ray(?:\.| import |\[)(data|serve|train|tune|rllib)")
 _UNDEFINED = re.compile(r"name '(\w+)' is not defined")
+_NO_MODULE = re.compile(r"No module named '(\w+)'")
+_NO_FILE = re.compile(r"No such file or directory: '([^/'][^']*)'")
 
 
 def run_cell(
@@ -87,7 +90,7 @@ def run_cell(
 
         def follow(cell: RunningCell) -> None:
             doing = "Running" if remote.status().state == "ready" else "Queued to run"
-            print(f"{doing} in the background. %tpu_wait joins it.", flush=True)
+            print(worded_for(remote, f"{doing} in the background. %tpu_wait joins it."), flush=True)
             show_in_background(shell, cell, show or hosts, remote, pull_outputs)
 
         remote.launch(cell, follow)
@@ -119,6 +122,11 @@ def _hint(shell: InteractiveShell, remote: Remote, error: m.Raised) -> str | Non
     undefined = _UNDEFINED.match(error.message)
     if error.name == "NameError" and undefined and (name := undefined[1]) in shell.user_ns:
         return f"{name} is defined in the notebook. Send it with: %tpu_push {name}{remote.flag}"
+    if module := _NO_MODULE.match(error.message):
+        for path in filter(os.path.exists, (f"{module[1]}.py", module[1])):
+            return f"{path} is beside the notebook. Send it, and its edits, with: %tpu_sync"
+    if (file := _NO_FILE.search(error.message)) and os.path.exists(file[1]):
+        return f"{file[1]} is beside the notebook. %tpu_sync sends code, and %tpu_upload data."
     lacking = remote.flag and _MISSING_LIBRARY.search(f"{error.traceback}\n{error.message}")
     if error.name in ("ModuleNotFoundError", "ImportError") and lacking:
         extra = "rllib" if lacking[1] == "rllib" else "ray"

@@ -6,7 +6,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class
 
 from tpunb.client.notebook.arguments import LineParser, split_items
-from tpunb.client.notebook.current import current, directed, in_use, slice_if_any
+from tpunb.client.notebook.current import current, in_use, slice_if_any
 from tpunb.client.notebook.lines import add_load_options
 from tpunb.errors import SaveError, UnconfirmedError
 from tpunb.magics.remotes import join
@@ -126,10 +126,8 @@ class SaveMagics(Magics):
             try:
                 view.finish(hibernate(current(), is_strict, view.on_stage))
             except UnconfirmedError as error:
-                again = " ".join(
-                    ["%tpu_hibernate --yes", *(["--on", current().name] if directed.get() else [])]
-                )
-                raise SaveError(str(error), f"To go on without that, run: {again}") from None
+                advice = "To go on without that, run: %tpu_hibernate --yes"
+                raise SaveError(str(error), advice) from None
 
     @line_magic
     def tpu_rescue(self, line: str) -> None:

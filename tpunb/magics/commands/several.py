@@ -10,9 +10,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class
 
 from tpunb.client.notebook.arguments import LineParser
-from tpunb.client.notebook.current import current, directed
+from tpunb.client.notebook.current import current, directed, worded_for
 from tpunb.client.notebook.lines import split_direction
-from tpunb.errors import SaveError
+from tpunb.errors import SaveError, TpunbError
 
 # These are about no slice that is held.
 _UNDIRECTED = {
@@ -52,9 +52,12 @@ def taking_direction(name: str, magic: Callable[..., Any]) -> Callable[..., Any]
             return magic(line, *cell)
         from tpunb.client.notebook.choices import named
 
-        token = directed.set(named(wanted))
+        token = directed.set(held := named(wanted))
         try:
             return magic(rest, *cell)
+        except (TpunbError, KeyboardInterrupt) as error:
+            error.args = (worded_for(held, error),)
+            raise
         finally:
             directed.reset(token)
 

@@ -67,7 +67,8 @@ class SliceMagics(Magics):
                                  [--price 1.35] [--budget 50] [--max-time 8h]
 
         Reserve a whole slice and start JAX on every host, or reattach to the one held already.
-        It wakes a hibernated session of the same name. With no shape, it opens the picker.
+        It wakes a hibernated session of the same name. With no shape, it opens the picker, or
+        applies its options to the slice that is held.
 
         --slices N          Join N slices in one JAX job, up to 256. By default 1.
         --name NAME         What to hold it as. By default from the user, machine and notebook.
@@ -91,13 +92,15 @@ class SliceMagics(Magics):
         Example:
             %tpu_slice 4x4 v6e --idle 2h --pip optax
         """
-        from tpunb.magics.commands.reserve import pick, reserve_and_show
+        from tpunb.magics.commands.reserve import held_as_meant, pick, reserve_and_show
 
         options = vars(SLICE.parse(line))
         if shape := options.pop("shape"):
             reserve_and_show(self.shell, shape, options)
+        elif (typed := SLICE.unparse(options, "slices")) and (held := held_as_meant(options)):
+            reserve_and_show(self.shell, [str(held.shape)], {**options, "slices": held.slices})
         else:
-            pick(options, SLICE.unparse(options, leave_out="slices"))
+            pick(options, typed)
 
     @line_magic
     def tpu_monitor(self, line: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from IPython.core.interactiveshell import InteractiveShell
 
 from tpunb.client.cells import RunningCell
+from tpunb.client.notebook.current import worded_for
 from tpunb.client.remote import Remote
 from tpunb.client.showing import shown_hosts
 from tpunb.errors import TpunbError
@@ -35,7 +36,11 @@ def show_in_background(
                 then()
         except TpunbError as failure:
             error = failure
-        outcome = f"{type(error).__name__}: {error}" if error else "tpunb: The cell has finished."
+        outcome = (
+            f"{type(error).__name__}: {worded_for(remote, error)}"
+            if error
+            else "tpunb: The cell has finished."
+        )
         destination.write("stderr", f"{outcome}\n")
 
     view.show(first or [])

@@ -11,6 +11,7 @@ from collections import OrderedDict, defaultdict
 from typing import TYPE_CHECKING, Any
 
 from tpunb._util.hostsets import label_among, name_hosts
+from tpunb.client.notebook.current import worded_for
 from tpunb.errors import TpunbError
 from tpunb.magics.display.destination import Destination
 from tpunb.magics.display.folding import Fold
@@ -115,9 +116,9 @@ class CellView:
                 self._bars[piece.slot].show(piece.text)
             case m.Note(lasting=True):
                 self._streams.end_line()
-                self._streams.write("stderr", f"tpunb: {piece.text}\n")
+                self._streams.write("stderr", f"tpunb: {worded_for(self._remote, piece.text)}\n")
             case m.Note():
-                self._status.show(piece.text)
+                self._status.show(worded_for(self._remote, piece.text))
             case m.Clear():
                 # Always on the next output: merging delays text, which a prompt clear would hide.
                 self._streams.flush()

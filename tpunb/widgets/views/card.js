@@ -2,6 +2,7 @@
 import { button, el, setText, whenChanged } from "./dom.js";
 import { counted, duration } from "./format.js";
 
+const ASKING_MS = 20_000;
 const QUESTIONS = {
   restart: "Restart the kernels? Variables are kept; a running cell is stopped.",
   release: "Release the slice? Its variables and files are lost.",
@@ -36,9 +37,16 @@ export function createCard({ act, more = () => [] }) {
   const [summary, actions] = [el("div"), el("div", { class: "tpunb-row" })];
   const node = el("section", { class: "tpunb-card", "aria-label": "Held slice" }, summary, actions);
   let [card, working, asking] = [null, null, null];
+  let withdrawal;
 
+  const withdraw = () => {
+    asking = null;
+    draw();
+  };
   const ask = (action) => () => {
     asking = action;
+    clearTimeout(withdrawal);
+    if (action) withdrawal = setTimeout(withdraw, ASKING_MS);
     draw();
     actions.querySelector("button")?.focus();
   };
@@ -64,6 +72,7 @@ export function createCard({ act, more = () => [] }) {
         {},
         el("strong", {}, card.shape),
         card.emulated && el("span", { class: "tpunb-tag" }, "emulated"),
+        card.is_default && el("span", { class: "tpunb-tag" }, "default"),
         card.gpu && el("span", { class: "tpunb-tag" }, card.gpu),
         state,
         el("small", {}, card.name),

@@ -33,7 +33,8 @@ export function createCurves({ onZoom }) {
   const key = ({ id, session, outcome }, n) => {
     const swatch = el("span", { "aria-hidden": "true" }, "■ ");
     swatch.style.color = hostColour(n);
-    const state = el("span", { class: "tpunb-state", "data-state": outcome }, outcome);
+    const shown = data.problem && outcome === "running" ? "no updates" : outcome;
+    const state = el("span", { class: "tpunb-state", "data-state": shown }, shown);
     return el("span", { title: session }, swatch, el("strong", {}, id), " ", state);
   };
 
@@ -43,7 +44,7 @@ export function createCurves({ onZoom }) {
     setText(problem, data.problem);
     whenChanged(
       legend,
-      runs.map((run) => [run.id, run.outcome]),
+      runs.map((run) => [run.id, run.outcome, Boolean(data.problem)]),
       () => runs.map(key),
     );
     const said = runs.flatMap((run) =>

@@ -1,0 +1,105 @@
+"""What JupyterLab shows is what is held, whoever changed it."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+import tpunb
+from tests.browser import NotebookPage, chromium, jupyter_server
+from tests.emulated.test_lab_extension import pytestmark  # noqa: F401
+from tests.emulated.test_widgets import button, pick
+from tests.helpers import release_all
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("screen")
+    with jupyter_server(folder) as url, chromium() as browser:
+        yield browser, url, folder
+
+
+@pytest.fixture(autouse=True)
+def no_slice_outlives_its_test():
+    yield
+    release_all()
+
+
+def test_a_notebook_follows_its_session_through_the_picker_and_the_sidebar(lab):
+    cells = ["%load_ext tpunb\n%tpu_slice", "%tpu n = 6", "%tpu_slice --idle 5 min --budget 3"]
+    notebook = NotebookPage(*lab, "one.ipynb", [*cells, "%tpu n * 7", "%tpu_release"])
+    page, cluster = notebook.page, tpunb.connect("local")
+    notebook.run(0)
+    picker = page.locator(".tpunb-picker")
+    pick(picker, "v5e", "1x1")
+    button(picker, "Reserve").click()
+    expect(picker).to_contain_text("Starting the slice's driver")
+    notebook.run(1)
+    expect(notebook.cell(1)).to_contain_text("Waiting for the slice that is being reserved")
+    notebook.run(2)
+    [holding] = cluster.holdings()
+    assert (holding.status.idle_limit_s, holding.status.spending.given.budget) == (300, 3)
+
+    notebook.command("tpunb:sidebar")
+    sidebar = page.locator("#tpunb-sidebar")
+    button(sidebar, "Hibernate").click()
+    expect(page.locator(".tpunb-held .tpunb-state")).to_have_text("hibernated")
+    button(sidebar, "Wake").click()
+    expect(sidebar.get_by_label("Held slice")).to_be_visible()
+    notebook.run(3)
+    expect(notebook.cell(3)).to_contain_text("42")
+    page.screenshot(path=lab[2] / "woken.png")
+
+    expect(picker.locator(".tpunb-card")).to_contain_text("ready")
+    button(picker, "Release").click()
+    button(picker, "Yes, release").click()
+    expect(button(picker, "Reserve")).to_be_enabled()
+    assert cluster.holdings() == []
+
+    button(picker, "Reserve").click()
+    notebook.run(1)
+    name = cluster.holdings()[0].job.name
+    cluster.attach(name).hibernate()
+    cluster.reserve("1x1 v5e", name=name)
+    notebook.run(4)
+    expect(notebook.cell(4)).to_contain_text(f"Released {name}")
+    assert cluster.holdings() == []
+    notebook.shut_down_kernel()
+    page.close()
+
+
+def test_the_status_bar_hints_and_edges_are_about_the_right_slice(lab):
+    (lab[2] / "model.py").touch()
+    both = "%tpu_slice 1x1 v5e --name train\n%tpu_slice 2x2 v5e --name eval --add"
+    cells = [both, "import model", "%tpu --on eval --background pass", "%tpu_use eval"]
+    notebook = NotebookPage(*lab, "two.ipynb", cells, kernel="tpunb")
+    page, status = notebook.page, notebook.page.locator(".tpunb-status")
+    notebook.run(0)
+    expect(status).to_contain_text("1x1 v5e · ready")
+    notebook.run(1)
+    expect(notebook.cell(1)).to_contain_text("model.py is beside the notebook")
+    expect(notebook.cell(1)).to_have_class(re.compile("tpunb-slice-cell"))
+    notebook.run(2)
+    expect(notebook.cell(2)).to_contain_text("%tpu_wait --on eval joins it")
+    notebook.run(3)
+    expect(status).to_contain_text("2x2 v5e · ready")
+    notebook.command("tpunb:sidebar")
+    default = page.locator("#tpunb-sidebar .tpunb-card", has_text="default")
+    expect(default).to_contain_text("2x2 v5e")
+    page.screenshot(path=lab[2] / "two.png")
+
+    notebook.cell(1).locator(".cm-content").click()
+    page.keyboard.press("Alt+Shift+T")
+    assert notebook.save().cells[1].source == "%%local\nimport model"
+    expect(notebook.cell(1)).not_to_have_class(re.compile("tpunb-slice-cell"))
+    notebook.shut_down_kernel()
+    page.evaluate("jupyterapp.serviceManager.contents.delete('two.ipynb')")
+    page.close()
+
+    notebook = NotebookPage(*lab, "two.ipynb", ["1", "%tpu_slice --name train"], kernel="tpunb")
+    notebook.run(0)
+    expect(notebook.cell(0)).to_contain_text("This notebook holds no slice")
+    notebook.run(1)
+    expect(notebook.page.locator(".tpunb-status")).to_contain_text("1x1 v5e · ready")
+    notebook.shut_down_kernel()
+    notebook.page.close()
