@@ -48,6 +48,7 @@ def test_a_notebook_follows_its_session_through_the_picker_and_the_sidebar(lab):
     expect(sidebar.get_by_label("Held slice")).to_be_visible()
     notebook.run(3)
     expect(notebook.cell(3)).to_contain_text("42")
+    expect(page.locator(".tpunb-held .tpunb-state")).to_have_text("ready")
     page.screenshot(path=lab[2] / "woken.png")
 
     expect(picker.locator(".tpunb-card")).to_contain_text("ready")

@@ -9,6 +9,7 @@ import click
 import tpunb
 from tpunb._util.units import join_durations
 from tpunb.cli import batch, clusters, holding, lab, moving, running, slices, watching
+from tpunb.cli.common import exit_code_of, report
 from tpunb.errors import TpunbError
 
 
@@ -20,8 +21,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(context)
         except TpunbError as error:
-            click.echo(f"{type(error).__name__}: {error}", err=True)
-            context.exit(1)
+            report(error)
+            context.exit(exit_code_of(error))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -103,13 +103,30 @@ class Terminal:
         return (meant[0].name, meant[0].target) if len(meant) == 1 else (name, target)
 
 
+def exit_code_of(error: BaseException) -> int:
+    return _EXIT_CODES.get(_kind_of(error), REFUSED)
+
+
+def report(error: BaseException) -> dict[str, str]:
+    """Prints it, and returns it as `--json` has it."""
+    failure = {"type": _kind_of(error).__name__, "message": in_commands(error) or "Stopped."}
+    click.echo("{type}: {message}".format(**failure), err=True)
+    return failure
+
+
+def _kind_of(error: BaseException) -> type[BaseException]:
+    """The nearest class that the manual names."""
+    public = (errors.__name__, "builtins")
+    return next(kind for kind in type(error).__mro__ if kind.__module__ in public)
+
+
 def on_a_slice(
     work: Callable[..., None], where: str = "wherever you hold it, or TPUNB_CLUSTER"
 ) -> Callable[..., None]:
     """Gives a command its `Terminal`, and turns what it raises into a message and an exit code."""
 
     @click.option(
-        "--name", "-n", help="The slice. By default TPUNB_SLICE, or the one that you hold."
+        "--name", "-n", help="The slice. By default TPUNB_SLICE, or the one from `reserve`."
     )
     @click.option("--cluster", help=f"By default {where}.")
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -124,12 +141,8 @@ def on_a_slice(
                 work(terminal, **options)
             code = terminal.exit_code or 0
         except (errors.TpunbError, KeyboardInterrupt) as error:
-            kind = next(
-                k for k in type(error).__mro__ if k.__module__ in (errors.__name__, "builtins")
-            )
-            code = terminal.exit_code or _EXIT_CODES.get(kind, REFUSED)
-            failure = {"type": kind.__name__, "message": in_commands(error) or "Stopped."}
-            click.echo("{type}: {message}".format(**failure), err=True)
+            code = terminal.exit_code or exit_code_of(error)
+            failure = report(error)
         if as_json:
             click.echo(json.dumps({"exit_code": code, "error": failure, **terminal.facts}))
         gc.freeze()  # or Python would walk every module as it exits

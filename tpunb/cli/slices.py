@@ -8,7 +8,7 @@ import sys
 import click
 
 import tpunb
-from tpunb import settings
+from tpunb.cli.common import Terminal, exit_code_of, on_a_slice, report
 from tpunb.client.notebook.advice import in_commands
 from tpunb.errors import TpunbError
 
@@ -29,7 +29,7 @@ def status(cluster: str | None, as_json: bool) -> None:
         if cluster
         else [r.target for r in registry.all_records()] + [r.target for r in records.unreleased()]
     )
-    failed, own = None, []
+    code, failed, own = 0, None, []
     for target in dict.fromkeys([chosen, *others]):
         try:
             with tpunb.connect(target) as connected:
@@ -41,44 +41,33 @@ def status(cluster: str | None, as_json: bool) -> None:
                             slice_facts(job.name, target, job.shape, job.slices, held.status)
                         )
         except TpunbError as error:
-            click.echo(f"{type(error).__name__}: {error}", err=True)
+            failure = report(error)
             if target == chosen:
-                failed = {"type": type(error).__name__, "message": str(error)}
+                code, failed = exit_code_of(error), failure
     if as_json:
-        click.echo(json.dumps({"exit_code": int(bool(failed)), "error": failed, "slices": own}))
-    sys.exit(int(bool(failed)))
+        click.echo(json.dumps({"exit_code": code, "error": failed, "slices": own}))
+    sys.exit(code)
 
 
 @click.command()
-@click.argument("name", required=False)
-@click.option("--name", "-n", "named", help="The same as NAME.")
-@click.option("--cluster", help="Needed only if you hold that name on several.")
+@click.argument("slice_", metavar="[NAME]", required=False)
 @click.option("--force", is_flag=True, help="Even if it is another owner's.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def release(
-    name: str | None, named: str | None, cluster: str | None, force: bool, as_json: bool
-) -> None:
+@on_a_slice
+def release(terminal: Terminal, slice_: str | None, force: bool) -> None:
     """Give back your slice NAME. By default TPUNB_SLICE, or the one from `reserve`."""
     from tpunb.client.notebook.choices import release_by_name, release_on
     from tpunb.client.reserving.names import slice_name, terminal_name
     from tpunb.clusters.resolve import resolve_target
 
-    wanted = slice_name(name or named or settings.slice_for_commands() or terminal_name())
-    try:
-        if cluster:
-            with tpunb.connect(cluster) as connected:
-                total = release_on(connected, wanted, force)
-        else:
-            total = release_by_name(wanted, resolve_target(None).name, force)
-    except TpunbError as error:
-        if as_json:
-            failure = {"type": type(error).__name__, "message": str(error)}
-            click.echo(json.dumps({"exit_code": 1, "error": failure, "slice": wanted}))
-        raise
-    facts = json.dumps({"exit_code": 0, "error": None, "slice": wanted})
-    click.echo(facts if as_json else f"Released {wanted}.")
-    if total:  # scripts read the line above
-        click.echo(total.strip(), err=True)
+    name = terminal.facts["slice"] = slice_name(slice_ or terminal.name or terminal_name())
+    if terminal.target:
+        with tpunb.connect(terminal.target) as connected:
+            total = release_on(connected, name, force)
+    else:
+        total = release_by_name(name, resolve_target(None).name, force)
+    terminal.say(f"Released {name}.")
+    if total:
+        click.echo(in_commands(total.strip()), err=True)
 
 
 @click.command()

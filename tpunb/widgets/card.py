@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from tpunb.client.notebook import choices
+from tpunb.client.notebook.current import in_use
 from tpunb.client.notebook.overview import describe_slice
 from tpunb.client.slice import Slice
 from tpunb.client.stages import StageLog
@@ -28,13 +29,21 @@ class SliceCard(LiveWidget):
         super().__init__(data=data, **state)
 
     def poll(self) -> bool:
-        assert self._held is not None
-        card = card_data(self._held)
+        if (held := self._held) is None:
+            return False
+        default = in_use.slice
+        is_same_session = default and (default.cluster_name, default.name) == (
+            held.cluster_name,
+            held.name,
+        )
+        if default and is_same_session and held.has_ended:
+            held = self._held = default  # it has woken
+        card = card_data(held)
         if self._has_answered and card["state"] == "running":
             self._has_answered = False
             self.change(error=None, outcome=None)
         self.change(card=card)
-        return card["state"] != "released"
+        return card["state"] != "released" or card.get("shown_state") == "hibernated"
 
     def still(self) -> dict[str, str]:
         assert self._held is not None

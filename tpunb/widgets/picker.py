@@ -94,6 +94,7 @@ class Picker(SliceCard):
             self.change(stages=stages_data(stages))
 
         self._cancelled.clear()
+        self._held = None
         self.change(
             working="reserve", stages=[], error=None, outcome=None, card=None, is_typed=False
         )
