@@ -228,7 +228,7 @@ def test_the_sidebar_asks_before_a_loss_tells_of_one_and_brings_files_and_limits
         held.start("pass", then="hibernate")
         asleep = sidebar.get_by_label("Hibernated session")
         expect(asleep).to_contain_text(re.compile("hibernated, in part.*feed\\['batches'\\]", re.S))
-        expect(sidebar.locator(".tpunb-run").first).to_contain_text("finished, but not kept")
+        expect(sidebar.locator(".tpunb-run").first).to_contain_text("finished, not all kept")
         expect(page.locator(".jp-toast-message", has_text="on lossy")).to_contain_text("batches")
         with page.expect_download() as download:
             sidebar.get_by_role("button", name="Download its files").click()

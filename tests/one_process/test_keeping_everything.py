@@ -44,6 +44,7 @@ async def slice_with(store, **env):
             return getattr(reply, "restored", None) or reply
 
         held.ask = ask
+        await ask(m.Reserve(wait_s=0, terms=m.Terms(max_s=0)))  # or a wake brings its limit back
         if (await ask(m.Keep(store=store and str(store)))).keeping.asleep:
             held.woken = await ask(m.Load(is_wake=True))
         yield held
@@ -140,7 +141,6 @@ async def test_a_running_function_is_saved_and_can_be_rescued_after_several_wake
         assert "batches in train(): cannot pickle" in (await held.holding).unsaved
     async with slice_with(store) as held:
         assert "%tpu_rescue" in describe_restored(held.woken)
-        await held.ask(m.Reserve(wait_s=0, terms=m.Terms(max_s=0)))
         for _ in range(3):
             await held.ask("other = 1")
             await held.ask(m.MakeSave(why="autosave"))
@@ -160,6 +160,7 @@ class Slotted:
 class Trainer:
     def __init__(self):
         self.w, self.pool, self.me = w, concurrent.futures.ThreadPoolExecutor(), self
+        self.pool.submit(int).result()  # so that it has a thread
         self.children = [types.SimpleNamespace(parent=self, lock=threading.Lock(), n=1)]
 Pair = collections.namedtuple("Pair", "w batches")
 def close_over(a, b):

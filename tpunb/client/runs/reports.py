@@ -53,7 +53,7 @@ def describe_run(record: RunRecord) -> str:
 
 def shown_outcome(record: RunRecord) -> str:
     """A run that finished is not the whole story if its --then failed, or its work was not kept."""
-    return f"{record.outcome}, but not kept" if record.ending else record.outcome
+    return f"{record.outcome}, not all kept" if record.ending else record.outcome
 
 
 def last_values(record: RunRecord) -> str:

@@ -234,9 +234,10 @@ class Ending:
 
 def _with_outcome(reason: str, rule: Rule, outcome: Outcome) -> str:
     """To follow "The slice is no longer held:"."""
+    also = "and" if reason.startswith("it ") else "and it"
     if outcome.problem:
-        return f"{reason}, and could not be saved" if reason else "it was given back unsaved"
+        return f"{reason}, {also} could not be saved" if reason else "it was given back unsaved"
     if rule.saves and outcome.save:
         saved = f"hibernated as the save {outcome.save.name}"
-        return f"{reason}, and is {saved}" if reason else f"it was {saved}"
+        return f"{reason}, {also} is {saved}" if reason else f"it was {saved}"
     return reason or "it was given back, with nothing to save"

@@ -24,8 +24,10 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, deque, types.SimpleNamespace, 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _ATOMS = (
     *(*_PLAIN, type, types.ModuleType, types.CodeType, types.FrameType, Lost),
-    *(types.GeneratorType, types.CoroutineType, io.IOBase),
+    *(types.GeneratorType, types.CoroutineType, types.TracebackType, io.IOBase),
 )
+# A running thread leads to the shell, and that to every variable there is.
+_THE_KERNELS_OWN = ("IPython", "ipykernel", "tpunb")
 _DEEPEST = 50
 _MOST_LOOKED_AT = 20_000
 _LONGEST_LABEL = 60
@@ -157,6 +159,8 @@ def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
     if _is_cells_class(value):
         yield from ((f".{n}", part) for n, part in vars(value).items() if _is_plain_name(n))
     if issubclass(type(value), (*_ATOMS, np.ndarray)) or isinstance(value, jax.Array):
+        return
+    if str(type(value).__module__).partition(".")[0] in _THE_KERNELS_OWN:
         return
     if isinstance(value, dict):
         if "__builtins__" not in value:  # a module's globals are not the variable's own
