@@ -36,12 +36,14 @@ def test_rays_runtime_env_installs_the_rest_and_the_core_works(image, tmp_path):
             ("3.12", "0.10.0")
         }
         assert "/virtualenv/" in held.run("import xxhash; xxhash.__file__").hosts[3].value
-        assert "With no store" in held.remark
         check_core(held)
+        on_head = held.save("on-head")
         cluster.reserve("4x4 v6e", store=tmp_path, on_stage=lambda name, _: stages.add(name))
         save = held.hibernate()
-        assert save.packages[0].startswith("tensorstore==") and cluster.saves(held.name) == [save]
+        assert save.packages[0].startswith("tensorstore==")
+        assert [own.id for own in cluster.saves(held.name)] == [save.id]
         assert cluster.saves(held.name, delete="auto") == []
+        assert [own.id for own in cluster.saves(held.name, store="head")] == [on_head.id]
 
 
 @pytest.mark.long

@@ -158,7 +158,7 @@ asyncio.run(Reservation(Demand(parse_shape("{PAIR}"), 1, Holder.of_job("job", "a
 
 
 def test_a_runs_record_outlives_a_slice_that_had_no_store(cluster):
-    held = cluster.reserve(PAIR, name=(name := f"night-{free_port()}"), max_time="1h")
+    held = cluster.reserve(PAIR, name=(name := f"night-{free_port()}"), max_time="1h", store="none")
     assert held.cost().max_s == 3600
     held.start("tpunb.log(loss=2); print('on'); 1 / 0", then="release")
     eventually(lambda: not held.is_held())
