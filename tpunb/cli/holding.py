@@ -62,7 +62,7 @@ def restart(terminal: Terminal, clear: bool) -> None:
 @click.argument("save_name", required=False)
 @on_a_slice
 def save(terminal: Terminal, save_name: str | None) -> None:
-    """Write the session to its store, as SAVE_NAME or as an automatic save."""
+    """Write the session to its store, as SAVE_NAME if you give one."""
     from tpunb.protocol.reports import describe_save
 
     made = terminal.held().save(save_name)
