@@ -41,9 +41,9 @@ def test_rays_runtime_env_installs_the_rest_and_the_core_works(image, tmp_path):
         cluster.reserve("4x4 v6e", store=tmp_path, on_stage=lambda name, _: stages.add(name))
         save = held.hibernate()
         assert save.packages[0].startswith("tensorstore==")
-        assert [own.id for own in cluster.saves(held.name)] == [save.id]
+        assert cluster.saves(held.name) == [save]
         assert cluster.saves(held.name, delete="auto") == []
-        assert [own.id for own in cluster.saves(held.name, store="head")] == [on_head.id]
+        assert cluster.saves(held.name, store="head") == [on_head]
 
 
 @pytest.mark.long

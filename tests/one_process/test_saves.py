@@ -185,6 +185,8 @@ def in_minio(folder, is_isolated):
         try:
             eventually(is_up)
             asyncio.run(round_trip("s3://runs/tpunb"))
-            assert tensorstore.KvStore.open({"driver": "s3", "bucket": "runs", "endpoint": f"http://{address}"}).result().list().result() == [b"tpunb/+id"]  # fmt: skip
+            bucket = {"driver": "s3", "bucket": "runs", "endpoint": f"http://{address}"}
+            keys = tensorstore.KvStore.open(bucket).result().list().result()
+            assert {key.rpartition(b"/")[0] for key in keys} == {b"tpunb", b"tpunb/ada/.runs"}
         finally:
             server.kill()

@@ -8,6 +8,9 @@ from typing import Any
 
 import click
 
+from tpunb.cli.common import report
+from tpunb.errors import TpunbError
+
 _CLUSTER_OPTIONS = [
     click.option("--name", help="By default tpunb. A job or a service is named for its file."),
     click.option("--namespace", help="By default default."),
@@ -74,7 +77,11 @@ def doctor(target: str | None, cluster: str | None, context: str | None, shape: 
     """Check the whole path to a cluster, by default TPUNB_CLUSTER or local."""
     from tpunb.doctor.report import examine
 
-    examine(target or cluster, context, shape, click.echo)
+    try:
+        examine(target or cluster, context, shape, click.echo)
+    except TpunbError as error:  # a finding, whatever its kind
+        report(error)
+        sys.exit(1)
 
 
 @click.command()

@@ -100,6 +100,10 @@ class Save(BaseModel):
     damage: str | None = None
     stays: str = ""
 
+    def __eq__(self, other: object) -> bool:
+        """A save is the same one in a list, where it also says how long it stays."""
+        return isinstance(other, Save) and dict(self, stays="") == dict(other, stays="")
+
     @property
     def name(self) -> str:
         """What `Slice.load` takes."""

@@ -40,6 +40,7 @@ def test_an_abandoned_connection_does_not_undo_a_later_choice(monkeypatch):
     assert choices.cluster_in_use().name == "local"
 
 
+@pytest.mark.filterwarnings("ignore:Deprecated in traitlets")  # by the lowest ipywidgets
 def test_a_fault_in_a_widgets_thread_is_shown_and_frees_its_buttons():
     class Faulty(LiveWidget):
         _esm = "export default {}"
