@@ -174,7 +174,7 @@ def test_a_session_hibernates_in_the_clusters_bucket_and_is_listed_from_the_head
         save = held.hibernate()
         assert kube.storage.written[-1].startswith("gs://runs/a/tpunb/")
         assert cluster.saves("night") == [save] and cluster.saves("night", delete="auto") == []
-    assert not kube.storage.objects
+    assert list(kube.storage.objects) == [("runs", "a/tpunb/+id")]  # the store stays known
 
 
 def take_away(kube):
