@@ -118,8 +118,8 @@ def fetch(
         raise TpunbError("--host needs a held slice.", "In the store, write host-N/PATH instead.")
     else:
         name, target = (terminal.name, None) if run else terminal.last_session()
-        files, origins = terminal.connect(target)._fetch(name, paths, to, run, overwrite)
-        origin = f", from {' and '.join(dict.fromkeys(origins))}"
+        files, source = terminal.connect(target)._fetch(name, paths, to, run, overwrite)
+        origin = f", from {source}"
     terminal.say(
         f"Fetched {plural(len(files), 'file')} into {to}{origin}.", files=list(map(str, files))
     )

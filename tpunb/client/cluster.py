@@ -367,8 +367,8 @@ class Cluster:
         to: str | os.PathLike[str],
         run: str | None,
         overwrite: bool,
-    ) -> tuple[list[Path], list[str]]:
-        """Also returns where they came from."""
+    ) -> tuple[list[Path], str]:
+        """Also returns where they came from, in words."""
         if run:
             export = fetching.export_of_run(find_runs(self.runs(name), [run])[0].record, paths)
         else:
@@ -500,9 +500,9 @@ class Cluster:
                 held.follows_resizes = False
                 held.release()
                 stopped_jobs.remove(record.job_id)
-        for job_id in stopped_jobs if (api := self._target.api()) else ():
-            assert api
-            job.stop(api, job_id)
+        if api := self._target.api():
+            for job_id in stopped_jobs:
+                job.stop(api, job_id)
         self._claims.attached.pop(name, None)
         if (left := registry.find(self.name, name)) and left.job_id in stopped_jobs:
             registry.forget(left)

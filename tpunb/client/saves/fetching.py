@@ -42,17 +42,18 @@ def export_of_session(
 
 def fetch_stored(
     cluster: Cluster, export: Export, to: Path, overwrite: bool
-) -> tuple[list[Path], list[str]]:
+) -> tuple[list[Path], str]:
     """Returns the files, and where they came from in words."""
     answer = ask_head(cluster._target, export).value
+    origin = " and ".join(dict.fromkeys(answer["origins"]))
     if not cluster._target.is_this_machine:
-        return fetch_from_head(cluster, answer["folder"], to, overwrite, False), answer["origins"]
+        return fetch_from_head(cluster, answer["folder"], to, overwrite, False), origin
     folder = Path(answer["folder"])
     try:
         staged = {
             to / path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()
         }
-        return put_in_place(staged, overwrite), answer["origins"]
+        return put_in_place(staged, overwrite), origin
     except OSError as error:
         raise TpunbError(
             f"Cannot write {error.filename or to}: {error.strerror}.", "Choose a folder with --to."

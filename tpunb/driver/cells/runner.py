@@ -42,9 +42,8 @@ class CellRunner:
         self.overflow = OverflowFolder()
         self.cell: Cell | None = None
         self.cells_ended = 0
-        self.stopped_in: dict[
-            int, events.StoppedIn
-        ] = {}  # the function that the last cell ended in
+        # By host: the function that the last cell ended in.
+        self.stopped_in: dict[int, events.StoppedIn] = {}
         self._referee = Referee(hosts, lambda: self.busy, lambda: self.cell, self.note)
         self.reset()
 

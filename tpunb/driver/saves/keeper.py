@@ -50,9 +50,8 @@ class Keeper:
         self.saved_at = time.monotonic()
         self.worked_at = time.time()
         self.autosave_s: float | None = None
-        self.can_wake = (
-            False  # once its line is closed: whether the session has a save to wake from
-        )
+        # Once its line is closed: whether the session has a save to wake from.
+        self.can_wake = False
         self.reruns_cells = False  # as a batch job with retries does
         self.after_save: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
 

@@ -54,17 +54,17 @@ def with_variables(draft: Save, captured: Sequence[calls.Captured], step: str = 
     facts = {
         "variables": [name for name in names if name != calls.RANDOM_STATE],
         "by_host": [n for n in names if len({own.digests.get(n) for own in captured}) > 1],
-        "left_out": {
-            logs.without_secrets(name) if not name.isidentifier() else name: logs.without_secrets(
-                why
-            )
-            for name, why in left_out.items()
-        },
+        "left_out": {_shown(name): logs.without_secrets(why) for name, why in left_out.items()},
         "incomplete": sorted({name for own in captured for name in own.incomplete} & set(names)),
         "meshes": list(meshes.values()),
         "step": step or captured[0].step,
     }
     return draft.model_copy(update=facts)
+
+
+def _shown(part: str) -> str:
+    """A part's path can have a secret as a dict's key."""
+    return part if part.isidentifier() else logs.without_secrets(part)
 
 
 def common_variables(save: Save) -> list[str]:

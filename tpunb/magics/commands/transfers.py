@@ -252,10 +252,10 @@ def _fetch_from_store(options: argparse.Namespace) -> None:
     if options.host:
         raise TpunbError("--host needs a held slice.", "In the store, write host-N/PATH instead.")
     name = options.name or (in_use.slice.name if in_use.slice and not options.run else None)
-    files, origins = cluster_in_use()._fetch(
+    files, origin = cluster_in_use()._fetch(
         name, options.paths, options.to, options.run, options.overwrite
     )
-    print(_describe_fetched(files, f", from {' and '.join(dict.fromkeys(origins))}"))
+    print(_describe_fetched(files, f", from {origin}"))
 
 
 def _describe_fetched(files: list[Path], origin: str = "") -> str:

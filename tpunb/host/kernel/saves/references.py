@@ -78,8 +78,9 @@ class Referring(Plain):
         elif kind is pickle.PickleBuffer:  # such as a table's column of texts
             self._refuse_secrets(item.raw(), os.fsencode)
         elif kind is np.ndarray and item.dtype.kind in "SUV":
-            self._refuse_secrets(item.tobytes(), os.fsencode)
-            self._refuse_secrets(item.tobytes(), lambda text: np.array(text).tobytes())
+            data = item.tobytes()
+            self._refuse_secrets(data, os.fsencode)
+            self._refuse_secrets(data, lambda text: np.array(text).tobytes())
         elif kind is types.CodeType:
             return "code", (marshal.dumps(item), library_of(item.co_filename) == "jax")
         elif kind is NamedSharding and _is_simple(item.spec):

@@ -64,12 +64,13 @@ class Saves:
         variables = self._shell.variables()
         if call.only is not None:
             variables = {name: variables[name] for name in call.only if name in variables}
-        captured.append(self._copy(variables, call.survey, call.secrets, call.given_env))
+        secrets = _with_env_files(call.secrets)
+        captured.append(self._copy(variables, call.survey, secrets, call.given_env))
         if call.with_function:
-            captured.append(self._copy(self._stopped.variables(), call.survey, call.secrets))
+            captured.append(self._copy(self._stopped.variables(), call.survey, secrets))
 
     def set_aside(self, call: calls.SetAside) -> calls.Captured:
-        capture = self._copy(self._stopped.take_over(), call.survey, call.secrets)
+        capture = self._copy(self._stopped.take_over(), call.survey, _with_env_files(call.secrets))
         self._stopped.waiting = capture
         return capture.describe()
 
@@ -142,9 +143,7 @@ class Saves:
         from tpunb.host.kernel.saves.capture import Capture
 
         imported = set(self._reloader.imported)
-        return Capture(
-            variables, self._snapshot, imported, survey, _with_env_files(secrets), given_env
-        )
+        return Capture(variables, self._snapshot, imported, survey, secrets, given_env)
 
     def _chosen(self, of_function: bool) -> Capture:
         if not of_function:
